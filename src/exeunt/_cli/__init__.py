@@ -1,0 +1,14 @@
+"""The `exeunt` command."""
+
+import click
+
+from exeunt._cli.run import run
+
+
+@click.group()
+@click.version_option(package_name="exeunt")
+def main() -> None:
+    """An actor runtime in which every ending is accounted for."""
+
+
+main.add_command(run)

@@ -1,0 +1,1 @@
+"""The decisions: small state machines with no I/O, no loop and no clock."""

@@ -1,0 +1,116 @@
+"""Why each actor ended, as a chain that leads back to the root (O2)."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from exeunt._rules.reasons import Panic, gave_up
+from exeunt._runtime.errors import Ended
+from exeunt._runtime.text import printable, show
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+
+log = logging.getLogger("exeunt")
+
+_NEAREST_SHOWN = 10
+_ROOTS_SHOWN = 3
+_LONGEST_ERROR_CHAIN = 20
+
+
+class Cause:
+    """One step of an explanation. Each `{}` in `text` is filled with a value only when read."""
+
+    __slots__ = ("depth", "earlier", "roots", "text", "values")
+
+    def __init__(self, text: str, *values: object, earlier: Cause | None = None) -> None:
+        self.text = text
+        self.values = values
+        self.earlier = earlier
+        self.depth: int = earlier.depth + 1 if earlier else 1
+        # Where the oldest steps begin, so that a chain of any length reads in constant time.
+        self.roots: Cause | None = (
+            (earlier.roots or earlier) if self.depth > _ROOTS_SHOWN and earlier else None
+        )
+
+    def __str__(self) -> str:
+        if self.depth <= _NEAREST_SHOWN + _ROOTS_SHOWN or self.roots is None:
+            return " ← ".join(self._steps(self.depth))
+        gap = f"({self.depth - _NEAREST_SHOWN - _ROOTS_SHOWN} more)"
+        return " ← ".join([*self._steps(_NEAREST_SHOWN), gap, *self.roots._steps(_ROOTS_SHOWN)])
+
+    def _steps(self, count: int) -> list[str]:
+        steps: list[str] = []
+        cause: Cause | None = self
+        while cause and len(steps) < count:
+            shown = (value if isinstance(value, str) else show(value) for value in cause.values)
+            steps.append(cause.text.format(*shown))
+            cause = cause.earlier
+        return steps
+
+
+def story(cell: Cell) -> Cause | None:
+    """The cell's own cause, told with its label in front, for others to refer to."""
+    cause = cell.cause
+    return cause and Cause("{} " + cause.text, str(cell), *cause.values, earlier=cause.earlier)
+
+
+def of_panic(panic: Panic, where: str) -> Cause:
+    error = panic.error
+    if isinstance(error, Ended) and error._story:
+        return Cause("panic in {}: {}", where, panic.type_name, earlier=error._story)
+    return Cause("panic in {}: {}", where, show(error))
+
+
+def explain(cell: Cell) -> str:
+    if not cell.dead:
+        doing = f"{cell} {cell.activity()}"
+        return f"{doing}, on its way out: {story(cell)}" if cell.cause else doing
+    text = str(story(cell))
+    if cell.cleanup_failure:
+        text += f"; its cleanup failed with {show(cell.cleanup_failure.error)}"
+    if cell.stuck:
+        text += "; it is stuck"
+    return text
+
+
+def capture(error: BaseException) -> Panic:
+    """Make a panic that keeps the traceback as text, and so keeps no frame or instance alive."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and trace.tb_frame.f_globals.get("__package__") == __package__:
+        trace = trace.tb_next
+    panic = Panic(error.with_traceback(trace))
+    seen: set[int] = set()
+    chain: list[tuple[BaseException | None, int]] = [(error, 0)]
+    while chain:
+        link, depth = chain.pop()
+        if link is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        link.with_traceback(None)
+        if isinstance(link, AttributeError):
+            link.obj = None
+        elif isinstance(link, Ended) and depth >= _LONGEST_ERROR_CHAIN:
+            # A panic that passes along n callers would otherwise cost n² to record.
+            link.__cause__ = link.__context__ = None
+        parts = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        chain += [(part, depth + 1) for part in (link.__cause__, link.__context__, *parts)]
+    return panic
+
+
+def log_exit(cell: Cell) -> None:
+    """Log an abnormal exit. A traceback is logged by the actor that raised it, and by no other."""
+    reason = cell.life.reason
+    assert reason is not None
+    if not (reason.is_abnormal or gave_up(reason) or cell.start or cell.raised):
+        return
+    if log.isEnabledFor(logging.ERROR):
+        trace = f"\n{printable(cell.raised.traceback)}" if cell.raised else ""
+        log.error("%s%s", str(story(cell)), trace)
+
+
+def record_cleanup_failure(cell: Cell, panic: Panic, where: str) -> None:
+    """Keep the first such failure, and log them all."""
+    cell.cleanup_failure = cell.cleanup_failure or panic
+    log.error("%s failed to clean up, in %s:\n%s", str(cell), where, printable(panic.traceback))

@@ -1,0 +1,289 @@
+"""The runtime's side of one actor: its state, and the door to its mailbox."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from typing import TYPE_CHECKING, Any, Protocol
+
+from exeunt._rules import lifecycle
+from exeunt._rules.edges import Edges
+from exeunt._rules.lifecycle import NEW, RUNNING, STARTING, Life
+from exeunt._rules.reasons import NO_PROC, Panic
+from exeunt._runtime import causes, delivery
+from exeunt._runtime.belongings import Belongings
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.current import CURRENT
+from exeunt._runtime.events import DeadLetter
+from exeunt._runtime.handlers import Handler
+from exeunt._runtime.mailbox import BoundedMailbox
+from exeunt._runtime.ref import Ref
+from exeunt._runtime.text import seconds
+from exeunt._runtime.waits import Start
+
+if TYPE_CHECKING:
+    from exeunt._rules.signals import TrapExit
+    from exeunt._runtime.alarms import Alarm
+    from exeunt._runtime.handlers import Message
+    from exeunt._runtime.names import Hold
+    from exeunt._runtime.node import Node
+    from exeunt._runtime.notices import Monitor
+    from exeunt._runtime.requests import Request
+    from exeunt._runtime.runner import Runner
+    from exeunt._runtime.spec import Spec
+
+
+class Ward(Protocol):
+    """A supervisor's record of a child. It hears of the exit in place of the parent's link."""
+
+    restarts: int
+    holds: list[Hold] | None
+
+    def successor(self) -> Ward | None:
+        """The record whose restart may bring this child back: its own, or an ancestor's."""
+
+    def exited(self, cell: Cell) -> None: ...
+
+
+class Cell:
+    """Everything that most actors never use is `None` until it is needed."""
+
+    __slots__ = (
+        "actor",
+        "belongings",
+        "busy",
+        "calm",
+        "cause",
+        "children",
+        "cleanup_failure",
+        "context",
+        "dead",
+        "edges",
+        "express",
+        "handlers",
+        "held",
+        "kill_alarm",
+        "kind",
+        "life",
+        "mailbox",
+        "node",
+        "number",
+        "owed",
+        "parent",
+        "queued",
+        "raised",
+        "request",
+        "runner",
+        "settings",
+        "start",
+        "stuck",
+        "trap",
+        "turn",
+        "ward",
+        "watchers",
+    )
+
+    def __init__(self, node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> None:
+        self.node = node
+        self.number = next(node.numbers)
+        self.kind = kind = spec._kind
+        self.handlers = kind.handlers
+        self.settings = settings = spec._settings
+        self.actor: Any = None
+        self.context: Context | None = node.actor_context.copy()
+        self.context.run(CURRENT.set, self)
+
+        # Scheduling.
+        self.mailbox: deque[Message] | BoundedMailbox | None = None
+        if settings.mailbox is not None:
+            self.mailbox = BoundedMailbox(settings.mailbox, settings.overflow, self.discard)
+        self.express = node.thread if settings.mailbox is None and not node.propagate else 0
+        self.queued = False  # it is in the scheduler's ready queue
+        self.busy = False  # it is in a step or a turn, and will look for more work afterwards
+        self.calm = False  # it is running and nothing is held: only the mailbox needs a look
+        self.runner: Runner | None = None
+        self.turn: Handler | None = None  # the running turn, or else the last one
+        self.request: Request | None = None  # the running turn's
+        self.owed: dict[Request, None] | None = None  # open requests whose turns are over
+
+        # Its life.
+        self.life: Life = NEW
+        self.dead = False
+        self.stuck = False
+        self.start: Start | None = Start(self, spec)  # until the start has succeeded
+        self.trap: TrapExit = (
+            kind.cls.trap_exit if settings.trap_exit is None else settings.trap_exit
+        )
+        self.held: list[Callable[[], object]] | None = None
+        self.kill_alarm: Alarm | None = None
+        self.cause: Cause | None = None
+        self.raised: Panic | None = None
+        self.cleanup_failure: Panic | None = None
+        self.watchers: dict[Callable[[], object], None] | None = None
+
+        # Its relations.
+        self.parent = parent
+        self.ward = ward
+        self.children: dict[Cell, None] | None = None  # those that have not settled
+        self.edges: Edges[Cell, Monitor] | None = None
+        self.belongings: Belongings | None = None
+
+    def __str__(self) -> str:
+        return f"{self.settings.name or self.kind.cls.__name__}#{self.number}"
+
+    @property
+    def ref(self) -> Ref[Any]:
+        return Ref(self, self.ask_timeout)
+
+    @property
+    def ask_timeout(self) -> float | None:
+        timeout: float | None = self.kind.cls.ask_timeout
+        return timeout
+
+    @property
+    def class_name(self) -> str:
+        return str(self.kind.cls.__name__)
+
+    @property
+    def grace(self) -> float:
+        return lifecycle.grace(self.settings.shutdown_timeout)
+
+    def need_edges(self) -> Edges[Cell, Monitor]:
+        """Its links and monitors. Until it has a table, its one link is to its parent."""
+        if self.edges is None:
+            self.edges = Edges()
+            if self.dead:
+                self.edges.close()
+            elif self.parent is not None:
+                self.edges.link(self.parent)
+        return self.edges
+
+    def need_belongings(self) -> Belongings:
+        if self.belongings is None:
+            self.belongings = Belongings(self)
+        return self.belongings
+
+    def activity(self) -> str:
+        """What it is doing, to follow its label in a sentence. Safe on any thread."""
+        runner, turn, phase = self.runner, self.turn, self.life.phase
+        if runner is not None and runner.turn is not None and turn is not None:
+            return f"has been in {turn.name}() for {seconds(self.node.loop.time() - runner.since)}"
+        if self.node.scheduler.current is self and turn is not None:
+            return f"is in {turn.name}()"
+        if phase is not RUNNING:
+            return f"is {phase.name.lower()}"
+        return f"has {queued} queued" if (queued := self.backlog_size()) else "is idle"
+
+    def backlog_size(self) -> int:
+        return len(self.mailbox or ())
+
+    def watch(self, callback: Callable[[], object]) -> None:
+        """Call `callback` at publication, whenever it is found stuck, and at settling."""
+        if self.watchers is None:
+            self.watchers = {}
+        self.watchers[callback] = None
+
+    def unwatch(self, callback: Callable[[], object]) -> None:
+        if self.watchers is not None:
+            self.watchers.pop(callback, None)
+
+    def owe(self, request: Request) -> None:
+        """Keep a request to be failed at the death point, if nothing answers it first."""
+        if self.owed is None:
+            self.owed = {}
+        self.owed[request] = None
+
+    # The mailbox. `tell` and `ask` go round these where `express` lets them.
+
+    def find(self, method: object) -> Handler:
+        return self.kind.find(method)
+
+    def resolve(self) -> Cell:
+        return self
+
+    def is_open(self) -> bool:
+        return not self.dead
+
+    def limit(self) -> BoundedMailbox | None:
+        return self.mailbox if isinstance(self.mailbox, BoundedMailbox) else None
+
+    def admit(self, message: Message, promised: bool = False) -> bool:
+        """Take an ordinary message."""
+        handler, args, kwargs, request = message
+        if request is not None:
+            request.target = self
+        if self.dead:
+            self.discard(message, "dead")
+            if request is not None:
+                late = Cause("it had already ended", earlier=causes.story(self))
+                delivery.fail(request, NO_PROC, late)
+            return False
+        if (limit := self.limit()) is not None:
+            admitted = limit.offer(message, promised)
+            self.wake()
+            return admitted
+        if request is None or not request.is_send:
+            self.enqueue(message)
+        elif request._finish(None):
+            self.enqueue((handler, args, kwargs, None))
+        return True
+
+    def enqueue(self, message: Message) -> None:
+        """Queue a message whatever the capacity."""
+        if not self.dead:
+            if self.mailbox is None:
+                self.mailbox = deque()
+            self.mailbox.append(message)
+            self.wake()
+
+    def remind(self, method: Callable[..., object], *args: object) -> None:
+        """Queue a turn of the runtime's own making, such as a supervisor's reaction to an exit."""
+        Cell.enqueue(self, (Handler.like(method, method.__name__, method), args, None, None))
+
+    def take_backlog(self) -> list[Message]:
+        mailbox, self.mailbox = self.mailbox, None
+        if mailbox is None:
+            return []
+        backlog = list(mailbox)
+        mailbox.clear()
+        return backlog
+
+    def discard(self, message: Message, why: delivery.Why) -> None:
+        if self.node.subscribers.active:
+            handler, args, kwargs, _ = message
+            name = self.settings.name
+            self.node.emit(DeadLetter(self.ref, name, handler.name, why, args, kwargs or {}))
+
+    def wake(self) -> None:
+        """See to it that the cell gets a step."""
+        if self.busy or self.queued:
+            return
+        scheduler = self.node.scheduler
+        runner = self.runner
+        if runner is not None and not scheduler.resting:
+            mailbox = self.mailbox
+            if mailbox and mailbox[0][0].is_async:
+                runner.resume()
+                return
+        self.queued = True
+        scheduler.ready.append(self)
+        if not scheduler.armed:
+            scheduler.arm()
+
+    def hold(self, action: Callable[[], object]) -> None:
+        """Keep a signal until the start is over (S4), or a late notice until the turn pauses."""
+        if self.held is None:
+            self.held = []
+            if self.life.phase is not STARTING:
+                self.node.post(self.apply_held)
+        self.held.append(action)
+        self.calm = False
+
+    def apply_held(self) -> None:
+        held, self.held = self.held, None
+        if held is not None:
+            for action in held:
+                action()
+            self.calm = self.life.phase is RUNNING
+            self.wake()

@@ -1,0 +1,117 @@
+"""Work that runs beside an actor's mailbox."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
+
+from exeunt._rules.lifecycle import RUNNING
+from exeunt._runtime import causes, signals
+from exeunt._runtime.causes import log
+from exeunt._runtime.errands import Errand
+from exeunt._runtime.handlers import Handler
+from exeunt._runtime.requests import Request
+from exeunt._runtime.text import show
+from exeunt._runtime.threads import Helper
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+
+T_co = TypeVar("T_co", covariant=True)
+
+_NEVER_BLOCKS = (list, tuple, range, set, frozenset, dict, deque, str, bytes)
+_END = object()
+
+
+@final
+class Job(Generic[T_co]):
+    """From `ctx.start_job` and `ctx.listen`. It is cancelled when its actor exits."""
+
+    __slots__ = ("_cell", "_done", "_errand", "_then")
+
+    def __init__(self, cell: Cell, work: Awaitable[T_co], what: str, then: Handler | None) -> None:
+        self._cell = cell
+        self._then = then and then.carrying(cell.node.propagate)
+        self._done = False
+        self._errand = Errand(cell, work, what, self._ended)
+        cell.need_belongings().jobs[self._errand] = None
+
+    def result(self) -> T_co:
+        """What the job returned, or else raise what it raised: `CancelledError` if cancelled."""
+        if not self._done:
+            raise asyncio.InvalidStateError(
+                f"{self._errand.what.capitalize()} is still running. "
+                "Read its result in the method given as then=."
+            )
+        if self._errand.error is not None:
+            raise self._errand.error
+        value: T_co = self._errand.value
+        return value
+
+    def cancel(self) -> None:
+        """Cancel the job. Its `then` still runs, once it has unwound."""
+        self._cell.node.call(self._errand.cancel)
+
+    def cancelled(self) -> bool:
+        """Whether the job has ended because it was cancelled."""
+        return self._done and self._errand.error is not None and self._errand.failure is None
+
+    def _ended(self, errand: Errand) -> None:
+        cell, failure = self._cell, errand.failure
+        then, self._then, self._done = self._then, None, True
+        jobs = cell.need_belongings().jobs
+        cut_short = errand not in jobs
+        jobs.pop(errand, None)
+        if cut_short or (then is not None and cell.life.phase > RUNNING):
+            if failure is not None:
+                causes.record_cleanup_failure(cell, causes.capture(failure), errand.what)
+            elif errand.error is not None:
+                errand.error = asyncio.CancelledError()  # without the frames that hold the actor
+        elif then is not None:
+            cell.enqueue((then, (self,), None, None))
+        elif failure is not None:
+            signals.panic_beside(cell, failure, errand.what)
+
+
+async def feed(cell: Cell, items: AsyncIterable[Any] | Iterable[Any], handler: Handler) -> None:
+    """Hand each item to `handler`, and take the next only once that turn is over."""
+    if isinstance(items, AsyncIterable):
+        iterator = aiter(items)
+        try:
+            async for item in iterator:
+                await _hand_over(cell, handler, item)
+        finally:
+            if close := getattr(iterator, "aclose", None):
+                await close()
+    elif type(items) in _NEVER_BLOCKS:
+        for item in items:
+            await _hand_over(cell, handler, item)
+    else:
+        await _feed_from_thread(cell, items, handler)
+
+
+async def _feed_from_thread(cell: Cell, items: Iterable[Any], handler: Handler) -> None:
+    # One thread throughout, since some iterators (SQLite's cursors) insist on it.
+    helper = Helper(cell, f"the thread that feeds {handler.name}()")
+    iterator: object = None
+    try:
+        iterator = await helper.call(iter, items)
+        while (item := await helper.call(next, iterator, _END)) is not _END:
+            await _hand_over(cell, handler, item)
+    finally:
+        if hasattr(iterator, "throw") and hasattr(iterator, "close"):
+            helper.submit(iterator.close)
+        helper.dismiss()
+
+
+async def _hand_over(cell: Cell, handler: Handler, item: object) -> None:
+    request = Request(cell, handler.name, None, False)
+    cell.enqueue((handler.carrying(cell.node.propagate), (item,), None, request))
+    try:
+        await request
+    except handler.raises as error:
+        log.warning(
+            "%s raised %s in %s(), with no caller to tell", str(cell), show(error), handler.name
+        )

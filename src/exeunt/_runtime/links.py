@@ -1,0 +1,115 @@
+"""Links and monitors. Each side changes only its own end, on its own node."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from exeunt._rules.reasons import NO_PROC, ExitReason
+from exeunt._runtime import causes, signals
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.handlers import Handler
+from exeunt._runtime.notices import Down, Monitor
+from exeunt._runtime.reply import Reply
+from exeunt._runtime.signals import Signal
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+
+
+def link(cell: Cell, peer: Cell, verdict: Reply[bool] | None = None) -> None:
+    """Link two actors. If `peer` is dead, `verdict` is told so, or without one `cell` is (S5)."""
+    edges = cell.need_edges()
+    if peer is not cell and peer not in edges.links and edges.link(peer):
+        peer.node.call(_accept_link, peer, cell, verdict)
+    elif verdict is not None:
+        verdict._finish(not (cell.dead or peer.dead))
+
+
+def unlink(cell: Cell, peer: Cell) -> None:
+    if cell.need_edges().unlink(peer):
+        peer.node.call(_drop_link, peer, cell)
+
+
+def monitor(cell: Cell, target: Cell) -> Monitor:
+    watch = Monitor(cell, target)
+    if cell.need_edges().monitor(watch):
+        target.node.call(_accept_monitor, watch)
+    return watch
+
+
+def demonitor(watch: Monitor, *, flush: bool) -> None:
+    watch._flushed |= flush
+    if watch._watcher.need_edges().demonitor(watch):
+        watch._target.node.call(_drop_monitor, watch)
+
+
+def close(cell: Cell) -> None:
+    """The death point: from now on, a link or a monitor comes too late."""
+    if cell.edges is not None or cell.parent is not None:
+        for watch in cell.need_edges().close():
+            watch._target.node.call(_drop_monitor, watch)
+
+
+def notify(cell: Cell, reason: ExitReason, *, tell_parent: bool) -> None:
+    """Publication: tell the links, the monitors and the children."""
+    if cell.edges is None:
+        return
+    peers, watches = cell.edges.publish()
+    if cell.parent is not None and not tell_parent and cell.parent in peers:
+        del peers[cell.parent]
+        _drop_link(cell.parent, cell)
+    story = causes.story(cell)
+    # An unlinked child is told too. It finds no link, and so passes to the system.
+    for peer in {**peers, **(cell.children or {})}:
+        peer.node.call(signals.receive, peer, Signal(cell, reason, story, notice=True))
+    for watch in watches:
+        watch._watcher.node.call(_receive_down, watch, reason)
+
+
+def _accept_link(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
+    if not cell.need_edges().link(peer):
+        peer.node.call(_link_refused, peer, cell, verdict)
+    elif verdict is not None:
+        verdict._finish(True)
+
+
+def _link_refused(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
+    if verdict is not None:
+        cell.need_edges().unlink(peer)
+        verdict._finish(False)
+    else:
+        cause = Cause("{} had already ended", str(peer), earlier=causes.story(peer))
+        signals.receive(cell, Signal(peer, NO_PROC, cause, notice=True), late=True)
+
+
+def _drop_link(cell: Cell, peer: Cell) -> None:
+    cell.need_edges().unlink(peer)
+
+
+def _accept_monitor(watch: Monitor) -> None:
+    if not watch._target.need_edges().accept_monitor(watch):
+        # Held, so that a demonitor in the same breath still stops it (S6).
+        watcher = watch._watcher
+        watcher.node.call(watcher.hold, partial(_receive_down, watch, NO_PROC))
+
+
+def _drop_monitor(watch: Monitor) -> None:
+    watch._target.need_edges().drop_monitor(watch)
+
+
+def _receive_down(watch: Monitor, reason: ExitReason) -> None:
+    cell = watch._watcher
+    if cell.need_edges().demonitor(watch):
+        handler = _ASYNC_DOWN if "on_down" in cell.kind.async_hooks else _DOWN
+        cell.enqueue((handler, (watch, reason), None, None))
+
+
+def _reach_down(watch: Monitor, reason: ExitReason) -> Any:
+    if watch._flushed:
+        return None
+    return watch._watcher.actor.on_down(Down(watch, watch._target.ref, reason))
+
+
+_DOWN = Handler("on_down", _reach_down)
+_ASYNC_DOWN = Handler("on_down", _reach_down, is_async=True)

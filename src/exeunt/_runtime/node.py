@@ -1,0 +1,116 @@
+"""One event loop on one thread, and what the actors on it share."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from threading import get_ident
+from time import monotonic, perf_counter
+from typing import TYPE_CHECKING, Any, TypeVarTuple
+
+from exeunt._runtime.alarms import Alarms
+from exeunt._runtime.causes import log
+from exeunt._runtime.current import CURRENT
+from exeunt._runtime.events import Event, Subscribers
+from exeunt._runtime.names import Names
+from exeunt._runtime.root import Root
+from exeunt._runtime.scheduler import SLICE, Scheduler
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+    from exeunt._runtime.system import System
+
+Args = TypeVarTuple("Args")
+
+
+class Node:
+    """Other threads may read a node, but they change it only through `call` and `post`."""
+
+    def __init__(
+        self,
+        system: System,
+        context: Context,
+        propagate: tuple[ContextVar[Any], ...],
+        subscribers: Subscribers,
+    ) -> None:
+        context.run(CURRENT.set, None)
+        self.system = system
+        self.loop = asyncio.get_running_loop()
+        self.thread = get_ident()
+        self.actor_context = context  # never entered: each actor gets a copy
+        self.context = context.copy()  # for the runtime's own callbacks
+        self.propagate = propagate
+        self.subscribers = subscribers
+        self.numbers = itertools.count(1)
+        self.alarms = Alarms(self.loop, self.context)
+        self.scheduler = Scheduler(self)
+        self.names = Names()
+        self.root = Root(self)
+        self.kills_in_transit: dict[Cell, float] = {}
+        self.abandoned = False  # its thread is blocked, and its system has left without it
+        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._woken = False
+        self._closed = False
+
+    def call(self, function: Callable[[*Args], object], *args: *Args) -> None:
+        """Run `function` on this node's thread: now if that is the caller's, or else in order."""
+        if self.thread == get_ident():
+            function(*args)
+        else:
+            self.post(function, *args)
+
+    def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
+        """Run `function` on this node's thread, later and in order. Safe on any thread."""
+        # This appends and then reads the flags; the reader sets them and then pops. None is lost.
+        self._inbox.append((function, args))
+        if self._closed:
+            self.close()
+        elif not self._woken:
+            self._wake()
+
+    def emit(self, event: Event) -> None:
+        if self.subscribers.active and not self._closed:
+            self.subscribers.emit(self, event)
+
+    def is_blocked(self, cell: Cell) -> bool:
+        """Whether this node's thread has been too busy, for a whole grace, to kill `cell`."""
+        sent = self.kills_in_transit.get(cell)
+        return self.abandoned or (sent is not None and monotonic() - sent >= cell.grace)
+
+    def close(self) -> None:
+        """No actor is left. What is still posted only finds that out, so any thread can run it."""
+        self._closed = True
+        while self._run_one():
+            pass
+
+    def _wake(self) -> None:
+        self._woken = True
+        soon = self.loop.call_soon if self.thread == get_ident() else self.loop.call_soon_threadsafe
+        try:
+            soon(self._read_inbox, context=self.context)
+        except RuntimeError:
+            self.close()
+
+    def _read_inbox(self) -> None:
+        until = perf_counter() + SLICE
+        try:
+            while self._run_one() and perf_counter() < until:
+                pass
+        finally:
+            self._woken = False
+            if self._inbox:
+                self._wake()
+
+    def _run_one(self) -> bool:
+        try:
+            function, args = self._inbox.popleft()
+        except IndexError:
+            return False
+        try:
+            function(*args)
+        except Exception:
+            log.exception("The runtime failed in %r", function)
+        return True

@@ -1,0 +1,272 @@
+"""An answer that is on its way, for any loop or thread to wait on."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from functools import partial
+from threading import get_ident
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from exeunt._runtime.current import CURRENT
+from exeunt._runtime.errors import ActorStuck, Deadlock
+from exeunt._runtime.text import printable, thread_stack
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+    from exeunt._runtime.node import Node
+
+R_co = TypeVar("R_co", covariant=True)
+
+# How often a waiter on another thread looks whether the node's thread is still able to answer.
+LOOK_EVERY = 0.2
+
+
+class Later:
+    """A handler's result that stands for an answer still to come."""
+
+    __slots__ = ()
+
+
+class Failed:
+    """An outcome that is raised, not returned."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            # Raised from a coroutine, it would read as a result.
+            cause, error = error, RuntimeError("The handler raised StopIteration")
+            error.__cause__ = cause
+        self.error = error
+
+
+class Reply(Later, Coroutine[Any, Any, R_co]):
+    """The answer to something that has already begun.
+
+    Await it from any event loop, block on `result()` from a thread, or ignore it. Giving up on it
+    never cancels the actor.
+    """
+
+    __slots__ = ("_drivers", "_node", "_outcome", "_waiters")
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        # Any thread may append, and the first entry counts: one answer, without a lock (R1).
+        self._outcome: list[Any] = []
+        self._waiters: list[Callable[[], object]] = []
+        self._drivers: dict[object, Generator[Any, None, R_co]] | None = None
+
+    def result(self) -> R_co:
+        """Block until the answer is there. On the loop that must produce it, raise `Deadlock`."""
+        self._look()
+        if not self._outcome:
+            if self._node.thread == get_ident():
+                raise Deadlock(
+                    f"result() would block the event loop that must produce {self._subject()}. "
+                    "Await the reply, or return it from a plain handler."
+                )
+            self._block()
+        outcome = self._outcome[0]
+        if type(outcome) is Failed:
+            raise outcome.error
+        return outcome  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Any, None, R_co]:
+        outcomes = self._outcome
+        node = self._node
+        if node.thread != get_ident():
+            yield from self._wait(afar=True)
+        else:
+            # A loop over replies that are all ready would otherwise keep the event loop for good.
+            go_on = self._hasten() if not outcomes else node.scheduler.has_time()
+            if not outcomes:
+                yield from self._wait(afar=False)
+            elif not go_on or type(outcomes[0]) is Failed:
+                yield
+            elif (waiter := CURRENT.get()) is not None and waiter.life.force:
+                yield  # what just ran has killed the waiter: let its cancellation in
+        outcome = outcomes[0]
+        if type(outcome) is Failed:
+            raise outcome.error
+        return outcome  # type: ignore[no-any-return]
+
+    def send(self, value: Any, /) -> Any:
+        """Part of the coroutine protocol, by which a task can run a reply."""
+        return self._drive(None)
+
+    def throw(
+        self,
+        error: BaseException | type[BaseException],
+        value: object = None,
+        traceback: TracebackType | None = None,
+        /,
+    ) -> Any:
+        """Part of the coroutine protocol."""
+        return self._drive(error() if isinstance(error, type) else error)
+
+    def close(self) -> None:
+        """Give up on the answer."""
+        self._leave(None)
+
+    def __repr__(self) -> str:
+        return f"<Reply: {self._subject()}, {'done' if self._outcome else 'pending'}>"
+
+    # What the kinds of reply fill in.
+
+    def _subject(self) -> str:
+        return "the answer"
+
+    def _look(self) -> None:
+        """Finish now if the answer can simply be read. Safe on any thread."""
+
+    def _hasten(self) -> bool:
+        """A waiter on the node's thread is about to suspend. Returns whether it may do without."""
+        return True
+
+    def _attend(self) -> None:
+        """Someone has begun to wait. Safe on any thread."""
+
+    def _give_up(self) -> None:
+        """The last waiter has left without the answer. Safe on any thread."""
+
+    def _source(self) -> Cell | None:
+        """The actor that the answer must come from."""
+        return None
+
+    def _blocker(self, waiter: Cell) -> Cell | None:
+        """The actor whose running turn must end before there can be an answer."""
+        return None
+
+    def _look_from_afar(self) -> float:
+        """Fail if the node's thread is too blocked to do so. Returns when to look again."""
+        cell = self._source()
+        if self._node.abandoned or (cell is not None and self._node.is_blocked(cell)):
+            stack = printable(thread_stack(self._node.thread))
+            message = f"Gave up on {self._subject()}: the system's thread is blocked at\n{stack}"
+            self._fail(ActorStuck(message))
+        return LOOK_EVERY
+
+    # Answering. Safe on any thread.
+
+    def _finish(self, outcome: object) -> bool:
+        """Answer, unless it has been done."""
+        outcomes = self._outcome
+        if outcomes:
+            return False
+        outcomes.append(outcome)
+        if self._waiters:
+            self._notify()
+        return outcomes[0] is outcome
+
+    def _fail(self, error: BaseException) -> bool:
+        return self._finish(Failed(error))
+
+    def _notify(self) -> None:
+        waiters = self._waiters.copy()
+        self._waiters.clear()
+        for waiter in waiters:
+            waiter()
+
+    # Waiting.
+
+    def _join(self, waiter: Callable[[], object]) -> None:
+        """Call `waiter` once there is an answer. Between threads, it may be called twice."""
+        self._waiters.append(waiter)
+        if self._outcome:
+            self._notify()
+            waiter()
+        else:
+            self._attend()
+
+    def _leave(self, waiter: Callable[[], object] | None) -> None:
+        if not self._outcome:
+            with suppress(ValueError):
+                self._waiters.remove(waiter)  # type: ignore[arg-type]
+            if not self._waiters:
+                self._give_up()
+
+    def _block(self) -> None:
+        answered = threading.Event()
+        waiter = answered.set
+        self._join(waiter)
+        try:
+            while not answered.wait(self._look_from_afar()):
+                pass
+        finally:
+            self._leave(waiter)
+
+    def _wait(self, *, afar: bool) -> Generator[Any, None, None]:
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        waiter = partial(_wake, future, get_ident())
+        turn = CURRENT.get()
+        runner = None if turn is None or afar else turn.runner
+        if turn is not None and runner is not None and runner.task is asyncio.current_task(loop):
+            if cycle := _find_cycle(turn, self):
+                self._fail(Deadlock(cycle))
+            runner.waiting_on = self
+        else:
+            runner = None
+        try:
+            self._join(waiter)
+            if afar:
+                self._keep_looking(future)
+            yield from future
+        finally:
+            if runner is not None:
+                runner.waiting_on = None
+            self._leave(waiter)
+
+    def _keep_looking(self, future: asyncio.Future[None]) -> None:
+        if not future.done():
+            future.get_loop().call_later(self._look_from_afar(), self._keep_looking, future)
+
+    def _drive(self, error: BaseException | None) -> Any:
+        """Step `__await__` for the running task. Unlike a coroutine, a reply may have several."""
+        if self._drivers is None:
+            self._drivers = {}
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:
+            task = None
+        steps = self._drivers.pop(task, None)
+        if steps is None and error is not None:
+            self._leave(None)
+            raise error
+        steps = steps or self.__await__()
+        awaited = steps.send(None) if error is None else steps.throw(error)
+        self._drivers[task] = steps
+        return awaited
+
+
+def _wake(future: asyncio.Future[None], thread: int) -> None:
+    if future.done():
+        return
+    if thread == get_ident():
+        future.set_result(None)
+    else:
+        with suppress(RuntimeError):  # the waiter's loop has closed
+            future.get_loop().call_soon_threadsafe(_wake, future, thread)
+
+
+def _find_cycle(waiter: Cell, reply: Reply[Any] | None) -> str | None:
+    """Follow the turns that wait on each other, and describe them if they lead back here (R2)."""
+    waits: dict[Cell, Reply[Any]] = {}
+    cell: Cell | None = waiter
+    while cell is not None and cell not in waits:
+        if reply is None or reply._outcome or cell.life.force or reply._node.thread != get_ident():
+            return None
+        waits[cell] = reply
+        cell = reply._blocker(waiter)
+        reply = cell.runner.waiting_on if cell is not None and cell.runner else None
+    if cell is not waiter:
+        return None
+    steps = (f"{c} in {c.turn and c.turn.name}() awaits {r._subject()}" for c, r in waits.items())
+    return (
+        f"{', and '.join(steps)}. An actor runs one turn at a time, so this can never end. "
+        "Use tell(), ctx.start_job() or ctx.defer() instead of awaiting."
+    )

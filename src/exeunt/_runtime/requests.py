@@ -1,0 +1,219 @@
+"""A message that someone waits on (R1), and the ways for a handler to answer it later."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
+
+from exeunt._runtime.current import CURRENT
+from exeunt._runtime.errors import AskTimeout
+from exeunt._runtime.reply import Failed, Later, Reply
+from exeunt._runtime.text import seconds, show
+
+if TYPE_CHECKING:
+    from exeunt._runtime.alarms import Alarm
+    from exeunt._runtime.cell import Cell
+    from exeunt._runtime.handlers import Handler
+    from exeunt._runtime.ref import Target
+
+R = TypeVar("R")
+
+QUEUED, BEGUN, DEFERRED = range(3)
+
+
+class Request(Reply[Any]):
+    """The reply to an `ask`, or to a `send`, which is answered as soon as it is admitted."""
+
+    __slots__ = (
+        "alarm",
+        "caller",
+        "expires",
+        "is_send",
+        "name",
+        "stage",
+        "target",
+        "timeout",
+        "withdraw",
+    )
+
+    def __init__(self, target: Target, name: str, timeout: float | None, is_send: bool) -> None:
+        # Reply.__init__, in line: this is the hottest constructor.
+        self._node = target.node
+        self._outcome = []
+        self._waiters = []
+        self._drivers = None
+        self.target = target
+        self.name = name
+        self.timeout = timeout
+        self.is_send = is_send
+        self.caller = CURRENT.get()
+        self.stage = QUEUED
+        self.alarm: Alarm | None = None
+        self.expires: float | None = None  # by the real clock, for a caller on another thread
+        self.withdraw: Callable[[], object] | None = None  # tells its keeper that the caller left
+
+    def start_clock(self) -> None:
+        if self.timeout is not None and not self._outcome:
+            self.alarm = self._node.alarms.after(self.timeout, self.expire)
+
+    def answer(self, cell: Cell, result: object) -> None:
+        """Take what the handler returned."""
+        if not isinstance(result, Later):
+            self._finish(result)
+            return
+        self.stage = DEFERRED
+        if isinstance(result, Deferred):
+            result._accept(cell, self)
+        elif isinstance(result, Reply):
+            self._forward(result)
+
+    def expire(self) -> None:
+        timeout = seconds(self.timeout or 0)
+        if self.stage == DEFERRED:
+            doing = f"has put off its reply, and {self.target.activity()}"
+        else:
+            doing = self.target.activity()
+        error = AskTimeout(
+            f"{self.target} did not {'admit' if self.is_send else 'answer'} {self.name}() in "
+            f"{timeout}; it {doing}. Set {self.target.class_name}.ask_timeout or use "
+            "ref.with_timeout().",
+            may_have_run=self.stage != QUEUED,
+        )
+        if self._fail(error):
+            # From another thread, the turn may have begun just now. It cannot any more.
+            error.may_have_run = self.stage != QUEUED
+            self._node.call(self._withdrawn)
+
+    def _finish(self, outcome: object) -> bool:
+        outcomes = self._outcome
+        if outcomes:
+            return False
+        outcomes.append(outcome)
+        if self.alarm is not None:
+            self.alarm[2] = None
+        if self._waiters:
+            self._notify()
+        return outcomes[0] is outcome
+
+    def _forward(self, inner: Reply[Any]) -> None:
+        # Through the inbox, so that a long chain of forwards does not recurse.
+        waiter = partial(self._node.post, lambda: self._finish(inner._outcome[0]))
+        self.withdraw = partial(self._node.post, inner._leave, waiter)
+        inner._join(waiter)
+        if self._outcome:
+            self._withdrawn()
+
+    def _withdrawn(self) -> None:
+        withdraw, self.withdraw = self.withdraw, None
+        if withdraw is not None:
+            withdraw()
+
+    def _subject(self) -> str:
+        return f"{self.target}.{self.name}()"
+
+    def _hasten(self) -> bool:
+        cell = self.target
+        mailbox = cell.mailbox
+        if mailbox is not None and len(mailbox) == 1 and mailbox[0][3] is self:
+            self._node.scheduler.run_now(cell)  # type: ignore[arg-type]
+        return True
+
+    def _give_up(self) -> None:
+        if self._fail(asyncio.CancelledError(f"{self._subject()} was given up on")):
+            self._node.call(self._withdrawn)
+
+    def _source(self) -> Cell | None:
+        return self.target.resolve()
+
+    def _blocker(self, waiter: Cell) -> Cell | None:
+        return None if self.stage == DEFERRED else self.target.resolve()
+
+    def _look_from_afar(self) -> float:
+        again = super()._look_from_afar()
+        if self.expires is None:
+            return again
+        left = self.expires - monotonic()
+        if left <= 0 and not self._outcome:
+            self.expire()
+        return max(0, min(left, again))
+
+
+@final
+class Deferred(Later, Generic[R]):
+    """An answer to be given later, from `ctx.defer()`. Return it from a handler.
+
+    It may be returned to several callers, and then answers them all.
+    """
+
+    __slots__ = ("_callbacks", "_cell", "_left", "_origin", "_outcome", "_prepare", "_requests")
+
+    def __init__(self, cell: Cell, prepare: Callable[[Callable[[], object]], Handler]) -> None:
+        self._cell = cell
+        self._prepare = prepare
+        self._origin = cell.request  # who will be waiting, once the handler has returned this
+        self._requests: dict[Request, Cell] = {}
+        self._outcome: list[object] = []
+        self._callbacks: list[Handler] = []
+        self._left = False
+
+    def reply(self, value: R) -> bool:
+        """Answer. Returns `False` if no caller is waiting, or it was answered before."""
+        return self._settle(value)
+
+    def fail(self, error: Exception) -> bool:
+        """Raise `error` in the caller. The actor lives on. Returns as `reply` does."""
+        if not isinstance(error, Exception):
+            raise TypeError(f"{show(error)} is not an exception. Write fail(ValueError(...)).")
+        return self._settle(Failed(error))
+
+    def on_abandon(self, callback: Callable[[], object]) -> None:
+        """Run `callback` as a turn if the caller times out or is cancelled first."""
+        self._callbacks.append(self._prepare(callback))
+        if self._left and not self._outcome:
+            self._cell.node.call(self._run_callbacks)
+
+    def _settle(self, outcome: object) -> bool:
+        if self._outcome:
+            return False
+        self._outcome.append(outcome)
+        self._callbacks.clear()
+        origin, self._origin = self._origin, None
+        return self._deliver() or (origin is not None and not origin._outcome)
+
+    def _deliver(self) -> bool:
+        delivered = False
+        for request, cell in list(self._requests.items()):
+            delivered |= request._finish(self._outcome[0])
+            self._forget(request, cell)
+        return delivered
+
+    def _accept(self, cell: Cell, request: Request) -> None:
+        self._origin = None
+        self._left = False
+        self._requests[request] = cell
+        cell.owe(request)
+        request.withdraw = partial(self._withdraw, request, cell)
+        if self._outcome:
+            self._deliver()
+        elif request._outcome:
+            request._withdrawn()
+
+    def _forget(self, request: Request, cell: Cell) -> None:
+        request.withdraw = None
+        self._requests.pop(request, None)
+        if (owed := cell.owed) is not None:
+            owed.pop(request, None)
+
+    def _withdraw(self, request: Request, cell: Cell) -> None:
+        self._forget(request, cell)
+        if not self._requests and not self._outcome:
+            self._left = True
+            self._run_callbacks()
+
+    def _run_callbacks(self) -> None:
+        callbacks, self._callbacks = self._callbacks, []
+        for handler in callbacks:
+            self._cell.enqueue((handler, (), None, None))

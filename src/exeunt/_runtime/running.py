@@ -1,0 +1,74 @@
+"""A tree as a whole program."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from exeunt._rules.lifecycle import PUBLISHED
+from exeunt._rules.reasons import SHUTDOWN, ExitReason
+from exeunt._runtime.errors import StartError
+from exeunt._runtime.ref import Ref
+from exeunt._runtime.spec import Spec, check_spec
+from exeunt._runtime.system import System
+from exeunt._runtime.waits import Ending, Start
+
+
+def run(spec: Spec[Any]) -> ExitReason:
+    """Run a tree until it ends, or until SIGINT or SIGTERM, and return its exit reason.
+
+    The first signal shuts it down in order, and the second kills it. Raises `StartError` if it
+    fails to start, and `ShutdownIncomplete` if something is stuck.
+    """
+    return run_tree(System(), spec).exit_reason or SHUTDOWN
+
+
+def run_tree(system: System, spec: Spec[Any]) -> Ref[Any]:
+    """The actors get a thread of their own, so that a signal is heard whatever they are doing."""
+    check_spec(spec)
+    wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler
+    signals = 0
+
+    def on_signal() -> None:
+        nonlocal signals
+        signals += 1
+        wake.put(None)
+        if signals > 1 and system._host is not None:
+            system._host.kill_all("a second signal cut the shutdown short")
+
+    with _catching_signals(on_signal), system:
+        start = system.spawn(spec)
+        assert isinstance(start, Start)
+        Ending(start.cell, PUBLISHED)._join(lambda: wake.put(None))
+        while not _woken(wake):
+            pass
+    try:
+        start.result()
+    except StartError:
+        if not signals:
+            raise
+    return start.cell.ref
+
+
+def _woken(wake: SimpleQueue[None]) -> bool:
+    try:
+        wake.get(timeout=0.5)  # a signal that lands on another thread does not interrupt this one
+    except Empty:
+        return False
+    return True
+
+
+@contextmanager
+def _catching_signals(callback: Callable[[], None]) -> Iterator[None]:
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = {number: signal.signal(number, lambda *_: callback()) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

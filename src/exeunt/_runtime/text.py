@@ -1,0 +1,49 @@
+"""Users' values and stacks, made safe to print."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from types import FrameType
+
+_LONGEST = 300
+
+
+def show(value: object) -> str:
+    """`repr(value)` on one line of bounded length, whatever its `__repr__` does."""
+    try:
+        text = repr(value)
+    except Exception:
+        text = f"<unprintable {type(value).__name__}>"
+    if len(text) > _LONGEST:
+        text = f"{text[:_LONGEST]}..."
+    return _escape(text)
+
+
+def printable(text: str) -> str:
+    """Several lines, with nothing in them that a terminal would obey."""
+    return "\n".join(map(_escape, text.rstrip().split("\n")))
+
+
+def seconds(value: float) -> str:
+    return f"{round(value, 3):g} s"
+
+
+def coroutine_stack(coroutine: object) -> str:
+    """Where a suspended coroutine is waiting, outermost frame first."""
+    frames: list[tuple[FrameType, int]] = []
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        frames.append((frame, frame.f_lineno))
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+    return "".join(traceback.StackSummary.extract(iter(frames)).format())
+
+
+def thread_stack(ident: int | None) -> str:
+    frame = sys._current_frames().get(ident or 0)
+    return "".join(traceback.format_stack(frame)) if frame else ""
+
+
+def _escape(line: str) -> str:
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

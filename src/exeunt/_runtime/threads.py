@@ -1,0 +1,115 @@
+"""Threads that an actor answers for."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from exeunt._runtime import alarms, causes
+from exeunt._runtime.causes import log
+from exeunt._runtime.reply import Failed, Reply
+from exeunt._runtime.text import show, thread_stack
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+
+
+class Helper:
+    """A thread that makes calls for an actor, which cannot settle until the thread has ended.
+
+    It is a daemon: Python cannot stop a thread, and a stuck one must not keep the program alive.
+    """
+
+    __slots__ = ("_alarm", "_calls", "_cell", "_thread", "_what")
+
+    def __init__(self, cell: Cell, what: str) -> None:
+        assert cell.context is not None
+        self._cell = cell
+        self._what = what
+        self._alarm: alarms.Alarm | None = None
+        self._calls: SimpleQueue[tuple[Callable[..., object], tuple[Any, ...], Call] | None]
+        self._calls = SimpleQueue()
+        self._thread = threading.Thread(
+            target=cell.context.copy().run, args=(self._serve,), name=f"{cell} {what}", daemon=True
+        )
+        self._thread.start()
+        belongings = cell.need_belongings()
+        belongings.threads[self] = None
+        belongings.running.add(self)
+
+    def submit(self, function: Callable[..., object], *args: object) -> None:
+        """Make a call that no one will wait for."""
+        self.call(function, *args).close()
+
+    def call(self, function: Callable[..., object], *args: object) -> Reply[Any]:
+        reply = Call(self._cell.node)
+        self._calls.put((function, args, reply))
+        return reply
+
+    def dismiss(self) -> None:
+        """End the thread, once it has made the calls that it was given."""
+        self._calls.put(None)
+
+    def start_grace(self) -> None:
+        """The actor has released everything that could have kept this thread waiting."""
+        self._alarm = self._cell.node.alarms.after(self._cell.grace, self._overdue)
+
+    def _serve(self) -> None:
+        node = self._cell.node
+        while call := self._calls.get():
+            function, args, reply = call
+            try:
+                outcome = function(*args)
+            except BaseException as error:
+                outcome = Failed(error)
+            node.post(self._returned, reply, outcome)
+            del call, function, args, reply, outcome
+        node.post(self._ended)
+
+    def _returned(self, reply: Call, outcome: object) -> None:
+        reply._finish(outcome)
+        if reply.unheeded and isinstance(outcome, Failed):
+            if self._cell.life.reason is not None:
+                causes.record_cleanup_failure(self._cell, causes.capture(outcome.error), self._what)
+            elif not isinstance(outcome.error, asyncio.CancelledError):
+                log.warning(
+                    "%s: %s raised %s, with no one waiting",
+                    str(self._cell),
+                    self._what,
+                    show(outcome.error),
+                )
+
+    def _overdue(self) -> None:
+        stack = thread_stack(self._thread.ident)
+        self._cell.need_belongings().report_stuck(self, self._what, stack)
+
+    def _ended(self) -> None:
+        if self._thread is threading.current_thread():
+            return  # the loop has closed, so there is no one left to tell
+        self._thread.join()
+        alarms.cancel(self._alarm)
+        belongings = self._cell.need_belongings()
+        del belongings.threads[self]
+        belongings.gone(self)
+
+
+class Call(Reply[Any]):
+    """The reply to a call on a helper thread. The call goes on even if its waiter gives up."""
+
+    __slots__ = ("unheeded",)
+
+    def __init__(self, node: Any) -> None:
+        super().__init__(node)
+        self.unheeded = False
+
+    def _subject(self) -> str:
+        return "a thread's result"
+
+    def _attend(self) -> None:
+        self.unheeded = False
+
+    def _give_up(self) -> None:
+        self.unheeded = True

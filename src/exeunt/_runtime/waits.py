@@ -1,0 +1,162 @@
+"""The replies that follow an actor's life: its start, its publication and its settling."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from exeunt._rules.lifecycle import EXITING, PUBLISHED, RUNNING, SETTLED, Phase
+from exeunt._runtime import alarms, causes
+from exeunt._runtime.errors import ActorStuck, StartError
+from exeunt._runtime.reply import Reply
+
+if TYPE_CHECKING:
+    from exeunt._runtime.cell import Cell
+    from exeunt._runtime.spec import Spec
+
+
+class Start(Reply[Any]):
+    """The reply to a spawn."""
+
+    __slots__ = ("alarm", "cell", "spec")
+
+    def __init__(self, cell: Cell, spec: Spec[Any]) -> None:
+        super().__init__(cell.node)
+        self.cell = cell
+        self.spec: Spec[Any] | None = spec  # until the instance is made
+        self.alarm: alarms.Alarm | None = None
+
+    def fail(self) -> None:
+        """The actor ended while it was starting, and has now settled or is stuck."""
+        cell, story = self.cell, causes.story(self.cell)
+        assert cell.life.reason is not None
+        if cell.stuck:
+            self._fail(stuck_error(cell))
+        else:
+            error = StartError(f"{cell} failed to start: {story}", reason=cell.life.reason)
+            self._fail(error._because(story))
+
+    def _subject(self) -> str:
+        return f"the start of {self.cell}"
+
+    def _hasten(self) -> bool:
+        if self.spec is not None:
+            self._node.scheduler.run_now(self.cell)
+        return True
+
+    def _source(self) -> Cell:
+        return self.cell
+
+    def _blocker(self, waiter: Cell) -> Cell:
+        return self.cell
+
+
+class Ending(Reply[Any]):
+    """The reason for an actor's exit, once it has reached the phase `until`.
+
+    The cell knows of it only while someone waits, so a poll with a timeout leaves nothing behind.
+    """
+
+    __slots__ = ("_alarm", "_cell", "_until")
+
+    def __init__(self, cell: Cell, until: Phase) -> None:
+        super().__init__(cell.node)
+        self._cell = cell
+        self._until = until
+        self._alarm: alarms.Alarm | None = None
+
+    def _subject(self) -> str:
+        return f"the exit of {self._cell}"
+
+    def _look(self) -> None:
+        life = self._cell.life
+        if life.phase >= self._until:
+            self._finish(life.reason)
+
+    def _hasten(self) -> bool:
+        cell = self._cell
+        phase, mailbox = cell.life.phase, cell.mailbox
+        if phase >= PUBLISHED:
+            self._look()
+            return self._node.scheduler.has_time()
+        only_a_marker = mailbox is not None and len(mailbox) == 1 and mailbox[0][0].invoke
+        if phase is EXITING or (phase is RUNNING and only_a_marker):
+            self._node.scheduler.run_now(cell)
+            self._look()
+        return True
+
+    def _attend(self) -> None:
+        self._look()
+        self._node.call(self._watch)
+
+    def _give_up(self) -> None:
+        self._node.call(self._unwatch)
+
+    def _source(self) -> Cell:
+        return self._cell
+
+    def _blocker(self, waiter: Cell) -> Cell | None:
+        return self._cell
+
+    def _watch(self) -> None:
+        self._look()
+        if self._waiters and not self._outcome:
+            self._cell.watch(self._changed)
+            if self._cell.stuck and self._alarm is None:
+                # Whoever asks again may just have freed it, so it gets another grace.
+                self._alarm = self._node.alarms.after(self._cell.grace, self._changed)
+
+    def _unwatch(self) -> None:
+        if not self._waiters:
+            self._cell.unwatch(self._changed)
+            alarms.cancel(self._alarm)
+            self._alarm = None
+
+    def _changed(self) -> None:
+        self._look()
+        if self._cell.stuck and not self._outcome:
+            self._fail(stuck_error(self._cell))
+        if self._outcome:
+            self._unwatch()
+
+
+class Over(Ending):
+    """A supervisor's wait for a child (V3): `True` once it has settled, `False` if it is stuck."""
+
+    __slots__ = ()
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell, SETTLED)
+
+    def _look(self) -> None:
+        if self._cell.life.phase is SETTLED or self._cell.stuck:
+            self._finish(not self._cell.stuck)
+
+    def _blocker(self, waiter: Cell) -> None:
+        return None  # it ends with the kill, so it is no deadlock
+
+
+def stuck_error(cell: Cell) -> ActorStuck:
+    return ActorStuck(
+        f"{cell} has not settled, because {describe_stuck(culprits([cell]))}. "
+        "Let CancelledError end that code; the Stuck event and the log have its stack."
+    )
+
+
+def culprits(cells: list[Cell]) -> list[Cell]:
+    """The actors at or below `cells` whose own code is stuck."""
+    found = []
+    while cells:
+        cell = cells.pop()
+        if cell.belongings is not None:
+            cells.extend(cell.belongings.stuck_children)
+            if cell.belongings.overdue:
+                found.append(cell)
+    return found
+
+
+def describe_stuck(cells: list[Cell]) -> str:
+    return "; ".join(
+        f"{cell} is stuck in {', '.join(cell.belongings.overdue.values())} ({causes.story(cell)})"
+        for cell in cells
+        if cell.belongings is not None
+    )

@@ -1,0 +1,1 @@
+"""The supervisors and the pool: actors that carry out `_rules.restart`."""

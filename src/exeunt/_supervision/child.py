@@ -1,0 +1,185 @@
+"""A supervisor's record of one child, which outlasts the actors that fill it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from exeunt._rules.lifecycle import RUNNING
+from exeunt._rules.reasons import SHUTDOWN, ExitReason
+from exeunt._rules.restart import next_backoff, should_restart
+from exeunt._runtime import causes, signals, spawning
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.cell import Cell
+from exeunt._runtime.errors import Copyable, Ended
+from exeunt._runtime.events import ChildRestarted
+from exeunt._runtime.names import Hold
+from exeunt._runtime.ref import Ref
+from exeunt._runtime.spec import Spec
+from exeunt._runtime.text import show
+from exeunt._runtime.waits import Start
+
+ErrorKind = Literal[
+    "already_started", "already_present", "running", "restarting", "not_found", "max_children"
+]
+
+_ADVICE: dict[ErrorKind, str] = {
+    "already_started": "is running already. Give the new child another id.",
+    "already_present": "is known, but not running. Use restart_child() or delete_child().",
+    "running": "is running. Use terminate_child() first.",
+    "restarting": "is about to be restarted. Use terminate_child() first.",
+    "not_found": "is not known. See children() for those that are.",
+    "max_children": "would be one too many. End another child, or raise max_children.",
+}
+
+
+class ChildError(Copyable):
+    """A supervisor refused an operation. `kind` says why, in OTP's words."""
+
+    def __init__(self, message: str, *, kind: ErrorKind) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def refusal(supervisor: Cell, key: object, kind: ErrorKind) -> ChildError:
+    return ChildError(f"{supervisor}: the child {show(key)} {_ADVICE[kind]}", kind=kind)
+
+
+@dataclass(frozen=True, slots=True)
+class ChildInfo:
+    """One entry of `children()`. `ref` is `None` while the child is not running."""
+
+    id: Hashable
+    ref: Ref[Any] | None
+    restarts: int
+
+
+def id_of(spec: Spec[Any]) -> Hashable:
+    settings = spec._settings
+    return settings.name if settings.id is None else settings.id
+
+
+class Child:
+    __slots__ = (
+        "_delay",
+        "_on_exit",
+        "_started_at",
+        "cell",
+        "holds",
+        "id",
+        "reason",
+        "restarts",
+        "running",
+        "spec",
+        "supervisor",
+        "ticket",
+        "wanted",
+        "why",
+    )
+
+    def __init__(
+        self,
+        supervisor: Cell,
+        id: Hashable,
+        spec: Spec[Any],
+        on_exit: Callable[[Child, Cell], object],
+    ) -> None:
+        self.supervisor = supervisor
+        self.id = id
+        self.spec = spec
+        self._on_exit = on_exit
+        self.cell: Cell | None = None  # the latest actor, alive or not
+        self.running = False  # it has started, and its exit has not been dealt with
+        self.wanted = False  # if it ends, it may be replaced
+        self.ticket: object = None  # stands for the restart that it is waiting for
+        self.holds: list[Hold] | None = None
+        self.restarts = 0
+        self.reason: ExitReason = SHUTDOWN  # of the last actor that had started
+        self.why: Cause | None = None  # the last exit or failed start
+        self._started_at: float | None = None
+        self._delay = 0.0
+
+    @property
+    def info(self) -> ChildInfo:
+        cell = self.cell
+        alive = self.running and cell is not None and not cell.dead
+        return ChildInfo(self.id, cell.ref if cell and alive else None, self.restarts)
+
+    def launch(self) -> Start:
+        start = spawning.spawn(self.supervisor.node, self.spec, self.supervisor, self)
+        # A spawn that is refused its name never becomes an actor.
+        self.cell = None if start._outcome else start.cell
+        return start
+
+    def started(self, *, replacing: bool) -> Ref[Any]:
+        assert self.cell is not None
+        node, ref = self.supervisor.node, self.cell.ref
+        self.running, self.ticket = True, None
+        self.wanted = self.spec._settings.restart != "temporary"
+        self._started_at = node.loop.time()
+        if replacing:
+            self.restarts += 1
+            node.emit(ChildRestarted(ref, self.supervisor.ref, self.id, self.restarts, self.reason))
+        if not self.cell.dead:
+            self._give_up_holds()  # any that are left are for descendants that did not come back
+        return ref
+
+    def failed_to_start(self, error: BaseException) -> None:
+        story = error._story if isinstance(error, Ended) else None
+        self.why = story or Cause("{}", str(error))
+
+    def shut_down(self, reason: ExitReason = SHUTDOWN) -> None:
+        self.running = False
+        if self.cell is not None:
+            signals.shut_down(self.cell, reason, self.supervisor)
+
+    def give_up(self) -> None:
+        """It will not be replaced, so its address stops holding messages."""
+        self.running = self.wanted = False
+        self.ticket = None
+        self._give_up_holds()
+
+    def should_restart(self, cell: Cell) -> bool:
+        assert cell.life.reason is not None
+        failed = cell.cleanup_failure is not None
+        return should_restart(self.spec._settings.restart, cell.life.reason, cleanup_failed=failed)
+
+    def backoff(self) -> float:
+        """Seconds to wait before the next attempt to start it."""
+        backoff, started_at = self.spec._settings.backoff, self._started_at
+        if backoff is None:
+            return 0
+        ran_for = None if started_at is None else self.supervisor.node.loop.time() - started_at
+        self._delay, self._started_at = next_backoff(backoff, self._delay, ran_for), None
+        return self._delay * (1 - backoff.jitter * random.random())
+
+    def pass_holds_up(self) -> None:
+        """Its supervisor is ending, so only an ancestor's restart can bring it back."""
+        holds, self.holds = self.holds, None
+        for hold in holds or ():
+            hold.entrust(self.successor())
+
+    # As a Ward.
+
+    def successor(self) -> Child | None:
+        child: Any = self
+        while child is not None and child.wanted:
+            if child.supervisor.life.phase <= RUNNING:
+                return child  # type: ignore[no-any-return]
+            child = child.supervisor.ward
+        return None
+
+    def exited(self, cell: Cell) -> None:
+        assert cell.life.reason is not None
+        self.reason, self.why = cell.life.reason, causes.story(cell)
+        if self.running and not self.should_restart(cell):
+            self.wanted = False
+            self._give_up_holds()
+        self._on_exit(self, cell)
+
+    def _give_up_holds(self) -> None:
+        holds, self.holds = self.holds, None
+        for hold in holds or ():
+            hold.give_up()

@@ -1,0 +1,224 @@
+"""Children that start in order and stop in reverse, one operation at a time, as in OTP."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from exeunt._rules.checks import check_choice
+from exeunt._rules.lifecycle import SETTLED
+from exeunt._rules.reasons import SHUTDOWN, ExitReason
+from exeunt._rules.restart import AutoShutdown, Strategy, restart_group, should_shut_down
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.cell import Cell
+from exeunt._runtime.context import Context
+from exeunt._runtime.ref import Ref
+from exeunt._runtime.spec import Spec, check_spec
+from exeunt._runtime.text import show
+from exeunt._runtime.waits import Over, stuck_error
+from exeunt._supervision.brood import START_ERRORS, Brood, check_intensity
+from exeunt._supervision.child import Child, id_of, refusal
+
+_RETRY = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    specs: tuple[Spec[Any], ...] = ()
+    strategy: Strategy = "one_for_one"
+    max_restarts: int | None = 3
+    period: float = 5
+    auto_shutdown: AutoShutdown = "never"
+
+    def __post_init__(self) -> None:
+        check_choice("strategy", self.strategy, get_args(Strategy))
+        check_choice("auto_shutdown", self.auto_shutdown, get_args(AutoShutdown))
+        check_intensity(self.max_restarts, self.period)
+        seen: set[tuple[str, Hashable]] = set()
+        for spec in self.specs:
+            self.check_child(spec)
+            for key in (("id", id_of(spec)), ("name", spec._settings.name)):
+                if key in seen and key[1] is not None:
+                    raise ValueError(
+                        f"Two children have the {key[0]} {show(key[1])}. "
+                        f"Give each its own, with .options({key[0]}=...)."
+                    )
+                seen.add(key)
+
+    def check_child(self, spec: Spec[Any]) -> None:
+        check_spec(spec)
+        if spec._settings.significant and spec._settings.restart == "permanent":
+            raise ValueError(
+                f"{spec!r} is significant, but as a permanent child it never ends for good. "
+                'Give it restart="transient" or "temporary".'
+            )
+        if spec._settings.significant and self.auto_shutdown == "never":
+            raise ValueError(
+                f"{spec!r} is significant, but its supervisor never shuts down by itself. "
+                'Give that auto_shutdown="any_significant" or "all_significant".'
+            )
+
+
+class OrderedBrood(Brood):
+    def __init__(self, ctx: Context[Any], plan: Plan) -> None:
+        super().__init__(ctx, plan.max_restarts, plan.period)
+        self._plan = plan
+        # Of forgotten children, the actors that a new child with the same id must wait for.
+        self._lingering: dict[Hashable, Cell] = {}
+
+    async def start(self) -> None:
+        taken = {id_of(spec) for spec in self._plan.specs}
+        for spec in self._plan.specs:
+            child = self.new_child(spec)
+            while id_of(spec) is None and child.id in taken:
+                child = self.new_child(spec)
+            try:
+                await self._launch(child)
+            except START_ERRORS:
+                break
+            self.children[child.id] = child
+        else:
+            return
+        await self.stop()
+        self.abort_start(child)
+
+    async def stop(self) -> None:
+        self.pass_holds_up()
+        for child in reversed(list(self.children.values())):
+            await self._stop(child)
+
+    async def add(self, spec: Spec[Any]) -> Ref[Any]:
+        self._plan.check_child(spec)
+        child = self.new_child(spec)
+        if known := self.children.get(child.id):
+            kind: Any = "already_started" if known.running else "already_present"
+            raise refusal(self.cell, child.id, kind)
+        child.cell = self._lingering.get(child.id)
+        try:
+            ref = await self._launch(child)
+        except START_ERRORS:
+            self._forget(child)
+            raise
+        self.children[child.id] = child
+        return ref
+
+    async def terminate(self, key: Hashable, reason: ExitReason) -> None:
+        child = self._known(key)
+        child.wanted = False
+        await self._stop(child, reason)
+        self._retire(child)
+
+    async def restart(self, key: Hashable) -> Ref[Any]:
+        return await self._launch(self._stopped(key))
+
+    def delete(self, key: Hashable) -> None:
+        self._forget(self._stopped(key))
+
+    def child_exited(self, child: Child, cell: Cell) -> None:
+        self.cell.remind(self.supervise, child, cell)
+
+    def supervise(self, child: Child, cell: Cell) -> object:
+        if child.cell is not cell or not child.running:
+            return None  # it was stopped on purpose meanwhile
+        child.running = False
+        if child.should_restart(cell):
+            return self._restart(child)
+        self._retire(child)
+        rest = (
+            c.spec._settings.significant for c in self.children.values() if c.running or c.ticket
+        )
+        if should_shut_down(self._plan.auto_shutdown, child.spec._settings.significant, rest):
+            self.end(SHUTDOWN, "shut down", Cause("a significant child ended", earlier=child.why))
+        return None
+
+    async def _restart(self, failed: Child) -> None:
+        if not self.allows_restart(failed):
+            return
+        group = restart_group(self._plan.strategy, self.children.values(), failed)
+        ticket = object()
+        for child in group:
+            if child.spec._settings.restart != "temporary":
+                child.wanted, child.ticket = True, ticket
+        for child in reversed(group):
+            await self._stop(child)
+            if child.ticket is not ticket:
+                self._retire(child)
+        if delay := failed.backoff():
+            self.ctx.tell_after(delay, self.resume, group, ticket)
+        else:
+            await self.resume(group, ticket)
+
+    async def resume(self, group: Sequence[Child], ticket: object) -> None:
+        """Start the children of a restart, except any that were terminated while it waited."""
+        due = [child for child in group if child.ticket is ticket]
+        for child in due:
+            if not await self._await_predecessor(child):
+                return
+        for child in due:
+            try:
+                await self._launch(child, replacing=True)
+            except START_ERRORS:
+                for later in due:
+                    later.ticket = None
+                # Through the mailbox, so that a shutdown can get in between two attempts.
+                child.ticket = _RETRY
+                self.cell.remind(self.retry, child)
+                return
+
+    async def retry(self, child: Child) -> None:
+        if child.ticket is _RETRY:
+            await self._restart(child)
+            return
+        # It was terminated meanwhile, and with it went the restart of those after it.
+        for other in self.children.values():
+            if not other.running and other.ticket is None:
+                other.give_up()
+
+    async def _launch(self, child: Child, *, replacing: bool = False) -> Ref[Any]:
+        if not await self._await_predecessor(child):
+            assert child.cell is not None
+            raise stuck_error(child.cell)
+        try:
+            await child.launch()
+        except START_ERRORS as error:
+            child.failed_to_start(error)
+            raise
+        return child.started(replacing=replacing)
+
+    async def _await_predecessor(self, child: Child) -> bool:
+        """V4: a replacement never runs beside what it replaces."""
+        cell = child.cell
+        if cell is None or cell.life.phase is SETTLED or await Over(cell):
+            return True
+        self.end_as_stuck(cell)
+        return False
+
+    async def _stop(self, child: Child, reason: ExitReason = SHUTDOWN) -> None:
+        if child.running and child.cell is not None:
+            child.shut_down(reason)
+            await Over(child.cell)
+
+    def _retire(self, child: Child) -> None:
+        child.give_up()
+        if child.spec._settings.restart == "temporary":
+            self._forget(child)
+
+    def _forget(self, child: Child) -> None:
+        self.children.pop(child.id, None)
+        id, cell = child.id, child.cell
+        if cell is not None and cell.life.phase is not SETTLED:
+            self._lingering[id] = cell
+            cell.watch(lambda: cell.life.phase is SETTLED and self._lingering.pop(id, None))
+
+    def _known(self, key: Hashable) -> Child:
+        child = self.find(key)
+        if child is None:
+            raise refusal(self.cell, key, "not_found")
+        return child
+
+    def _stopped(self, key: Hashable) -> Child:
+        child = self._known(key)
+        if child.running or child.ticket:
+            raise refusal(self.cell, key, "running" if child.running else "restarting")
+        return child

@@ -1,0 +1,200 @@
+"""Several supervised workers behind one ref."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from exeunt._rules.checks import check_count
+from exeunt._rules.lifecycle import RUNNING
+from exeunt._rules.reasons import ExitReason, Shutdown
+from exeunt._runtime import signals
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.cell import Cell, Ward
+from exeunt._runtime.context import Context
+from exeunt._runtime.handlers import Handler, Kind
+from exeunt._runtime.mailbox import BoundedMailbox
+from exeunt._runtime.requests import Request
+from exeunt._runtime.signals import Signal
+from exeunt._runtime.spec import Spec
+from exeunt._supervision.brood import check_intensity
+from exeunt._supervision.child import Child, id_of
+from exeunt._supervision.supervisor import Overseer
+from exeunt._supervision.unordered import UnorderedBrood, check_child
+
+if TYPE_CHECKING:
+    from exeunt._runtime.handlers import Message
+    from exeunt._runtime.node import Node
+
+A = TypeVar("A")
+
+# Follows each message into its worker. When it is answered, that message's turn is over.
+_FENCE = Handler("report_idle", lambda: None)
+
+
+class PoolCell(Cell):
+    """Keeps its backlog apart from its mailbox, so that it can supervise while messages wait.
+
+    Markers and signals wait in the backlog too, and so keep their place among the messages.
+    """
+
+    __slots__ = ("_backlog", "_idle", "_model", "_paused", "_working", "done_waiting")
+
+    def __init__(self, node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> None:
+        super().__init__(node, spec, parent, ward)
+        self._model: Spec[Any] = spec._args[0]
+        while issubclass(self._model._kind.cls, Pool):
+            self._model = self._model._args[0]
+        self.handlers = self._model._kind.handlers
+        self.mailbox, self.express = None, 0
+        settings = self.settings
+        self._backlog = BoundedMailbox(settings.mailbox or inf, settings.overflow, self.discard)
+        self._idle: deque[Cell] = deque()
+        self._working = 0
+        self._paused = False
+        self.done_waiting: asyncio.Event | None = None  # for the workers' turns, at its own exit
+
+    @property
+    def ask_timeout(self) -> float | None:
+        timeout: float | None = self._model._kind.cls.ask_timeout
+        return timeout
+
+    @property
+    def class_name(self) -> str:
+        return str(self._model._kind.cls.__name__)
+
+    def find(self, method: object) -> Handler:
+        return self._model._kind.find(method)
+
+    def limit(self) -> BoundedMailbox:
+        return self._backlog
+
+    def backlog_size(self) -> int:
+        return len(self._backlog)
+
+    def take_backlog(self) -> list[Message]:
+        backlog = list(self._backlog)
+        self._backlog.clear()
+        self._idle.clear()
+        return [*super().take_backlog(), *backlog]
+
+    def admit(self, message: Message, promised: bool = False) -> bool:
+        admitted = super().admit(message, promised)
+        self._dispatch()
+        return admitted
+
+    def enqueue(self, message: Message) -> None:
+        if self.dead:
+            return
+        signal = message[1][-1] if message[1] else None
+        if isinstance(signal, Signal) and signal.from_parent:
+            self._limit_waiting(signal)
+        self._backlog.append(message)
+        self._dispatch()
+
+    def add_worker(self, worker: Cell) -> None:
+        self._idle.append(worker)
+        self._dispatch()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._dispatch()
+
+    async def finish_turns(self) -> None:
+        """Like any actor's, a pool's running turns finish. Only a shutdown puts a clock on them."""
+        if self._working and self.done_waiting is None:
+            self.done_waiting = asyncio.Event()
+            await self.done_waiting.wait()
+
+    def _limit_waiting(self, signal: Signal) -> None:
+        """A pool has no `shutdown_timeout` of its own, so its backlog gets that of a worker."""
+        self.done_waiting = self.done_waiting or asyncio.Event()
+        self.done_waiting.set()
+        timeout = self._model._settings.shutdown_timeout
+        if timeout is not None:
+            cause = Cause(
+                "stopped with {}, before its backlog was done", signal.reason, earlier=signal.cause
+            )
+            self.node.alarms.after(timeout, partial(signals.stop, self, signal.reason, cause))
+
+    def _dispatch(self) -> None:
+        backlog, idle = self._backlog, self._idle
+        while backlog and self.life.phase is RUNNING and not self._paused:
+            if backlog[0][0].invoke is not None and backlog[0][0] is not _FENCE:
+                self._paused = True  # what follows a marker must not be handed out
+                super().enqueue(backlog.popleft())
+                self.remind(self.resume)
+            elif not idle:
+                return
+            elif (worker := idle.popleft()).life.phase is RUNNING:
+                self._hand(worker, backlog.popleft())
+
+    def _hand(self, worker: Cell, message: Message) -> None:
+        self._working += 1
+        worker.admit(message, promised=True)
+        fence = Request(worker, _FENCE.name, None, False)
+        fence.caller = None
+        fence._join(partial(self.node.post, self._turn_over, worker))
+        worker.enqueue((_FENCE, (), None, fence))
+
+    def _turn_over(self, worker: Cell) -> None:
+        self._working -= 1
+        if not self._working and self.done_waiting is not None:
+            self.done_waiting.set()
+        if not self.dead:
+            self.add_worker(worker)
+
+
+class _Workers(UnorderedBrood):
+    def __init__(self, ctx: Context[Any], max_restarts: int | None, period: float) -> None:
+        super().__init__(ctx, None, max_restarts, period)
+        assert isinstance(self.cell, PoolCell)
+        self.pool = self.cell
+
+    def child_ready(self, child: Child) -> None:
+        assert child.cell is not None
+        self.pool.add_worker(child.cell)
+
+    def child_gone(self, child: Child) -> None:
+        if not self.children:
+            self.end(Shutdown("no_workers"), "has no workers left", child.why)
+
+
+class Pool(Overseer):
+    """Hands each message to an idle worker. Its ref has the worker's type and handlers."""
+
+    _exeunt_cell = PoolCell
+
+    def __init__(
+        self, worker: Spec[Any], size: int, max_restarts: int | None, period: float
+    ) -> None:
+        self.__workers = [worker] * size
+        self.__intensity = (max_restarts, period)
+
+    @classmethod
+    def spec(  # type: ignore[override]
+        cls, worker: Spec[A], size: int, max_restarts: int | None = 3, period: float = 5
+    ) -> Spec[A]:
+        """A recipe for `size` workers, each restarted alone, with one backlog between them."""
+        check_child(worker)
+        check_count("size", size, least=1)
+        check_intensity(max_restarts, period)
+        if id_of(worker) is not None:
+            raise ValueError(
+                f"{worker!r} has a name or an id, which its copies cannot share. "
+                "Put it on the pool: Pool.spec(...).options(name=...)."
+            )
+        arguments = (worker, size, max_restarts, period)
+        return Spec(Kind.of(cls), arguments, {}, cls._exeunt_settings)
+
+    async def on_start(self) -> None:
+        self.__brood = brood = _Workers(self.ctx, *self.__intensity)
+        await brood.start_in_order(self.__workers)
+        brood.cell.remind(brood.pool.resume)
+
+    async def on_stop(self, reason: ExitReason, /) -> None:
+        await self.__brood.pool.finish_turns()
+        await self.__brood.stop()

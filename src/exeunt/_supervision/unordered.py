@@ -1,0 +1,212 @@
+"""Children that have nothing to do with each other, so that no one waits for another's turn."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from exeunt._rules.lifecycle import RUNNING, SETTLED
+from exeunt._rules.reasons import SHUTDOWN, ExitReason
+from exeunt._runtime.cell import Cell
+from exeunt._runtime.context import Context
+from exeunt._runtime.errors import ActorStuck
+from exeunt._runtime.ref import Ref
+from exeunt._runtime.reply import Failed, Reply
+from exeunt._runtime.requests import Deferred
+from exeunt._runtime.spec import Spec, check_spec
+from exeunt._runtime.waits import Over, stuck_error
+from exeunt._supervision.brood import START_ERRORS, Brood
+from exeunt._supervision.child import Child, id_of, refusal
+
+_BETWEEN_YIELDS = 500
+
+
+def check_child(spec: Spec[Any]) -> None:
+    check_spec(spec)
+    if spec._settings.significant:
+        raise ValueError(f"{spec!r} is significant, which needs auto_shutdown. Use a Supervisor.")
+
+
+class UnorderedBrood(Brood):
+    """Every method is a short plain turn. What takes time comes back through the mailbox.
+
+    A child stays in `children`, and counts toward the limit, until its last actor has settled.
+    """
+
+    def __init__(
+        self, ctx: Context[Any], max_children: int | None, max_restarts: int | None, period: float
+    ) -> None:
+        super().__init__(ctx, max_restarts, period)
+        self._max_children = max_children
+        self._leaving: set[Child] = set()
+        self._waiting: dict[Child, list[Callable[[], object]]] = {}  # for it to start, or to go
+
+    def child_ready(self, child: Child) -> None:
+        """A child has started, for the first time or again."""
+
+    def child_gone(self, child: Child) -> None:
+        """A child has been removed."""
+
+    def listed(self) -> list[Child]:
+        return [child for child in self.children.values() if child not in self._leaving]
+
+    def add(self, spec: Spec[Any], answer: Deferred[Ref[Any]], *, share: bool) -> None:
+        """Start a child. With `share`, a child that has its id already is as good."""
+        holder = self.children.get(id_of(spec))
+        cell = holder.cell if holder else None
+        if holder is None:
+            self._add(spec, answer)
+        elif cell is not None and cell.stuck:
+            answer.fail(stuck_error(cell))
+        elif share and cell is not None and holder.running and cell.life.phase is RUNNING:
+            answer.reply(cell.ref)
+        elif share or holder in self._leaving or (holder.running and cell and cell.dead):
+            again = partial(self._add_if_wanted, spec, answer, share)
+            self._waiting.setdefault(holder, []).append(again)
+        else:
+            restarting = holder.wanted and not holder.running
+            kind: Any = "already_present" if restarting else "already_started"
+            answer.fail(refusal(self.cell, holder.id, kind))
+
+    def terminate(self, key: Hashable, reason: ExitReason) -> Reply[None] | None:
+        child = self.find(key)
+        if child is None:
+            if isinstance(key, Ref) and not key.is_alive:
+                return None  # as in OTP: it may just have ended by itself
+            raise refusal(self.cell, key, "not_found")
+        if child not in self._leaving:
+            self._remove(child)
+            child.shut_down(reason)
+        done: Reply[None] = Reply(self.cell.node)
+        self._when_over(child, done._finish, None)
+        return done
+
+    def refuse(self, key: Hashable) -> Exception:
+        """A child that is not running is forgotten, so none can be restarted or deleted."""
+        child = self.find(key)
+        if child is None or child in self._leaving:
+            return refusal(self.cell, key, "not_found")
+        restarting = child.wanted and not child.running
+        return refusal(self.cell, key, "restarting" if restarting else "running")
+
+    async def start_in_order(self, specs: list[Spec[Any]]) -> None:
+        """A first start, by rule V2."""
+        for spec in specs:
+            child = self.new_child(spec)
+            try:
+                await child.launch()
+            except START_ERRORS as error:
+                child.failed_to_start(error)
+                break
+            self.children[child.id] = child
+            child.started(replacing=False)
+            self.child_ready(child)
+        else:
+            return
+        for started in reversed(self.children.values()):
+            started.shut_down()
+            assert started.cell is not None
+            await Over(started.cell)
+        self.abort_start(child)
+
+    async def stop(self) -> None:
+        self.pass_holds_up()
+        children = list(self.children.values())
+        for count, child in enumerate(children, 1):
+            if child not in self._leaving:
+                child.shut_down(SHUTDOWN)
+            if count % _BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+        for child in children:
+            if child.cell is not None:
+                await Over(child.cell)
+
+    def child_exited(self, child: Child, cell: Cell) -> None:
+        if child not in self._leaving and self.cell.life.phase <= RUNNING:
+            self.cell.remind(self.supervise, child, cell)
+
+    def supervise(self, child: Child, cell: Cell) -> None:
+        if child.cell is cell and child.running:
+            child.running = False
+            if child.should_restart(cell):
+                self._restart(child)
+            else:
+                self._remove(child)
+
+    def _add(self, spec: Spec[Any], answer: Deferred[Ref[Any]]) -> None:
+        child = self.new_child(spec)
+        if self._max_children is not None and len(self.children) >= self._max_children:
+            answer.fail(refusal(self.cell, child.id, "max_children"))
+        else:
+            self.children[child.id] = child
+            self._launch(child, answer)
+
+    def _add_if_wanted(self, spec: Spec[Any], answer: Deferred[Ref[Any]], share: bool) -> None:
+        if not answer._left:
+            self.add(spec, answer, share=share)
+
+    def _launch(self, child: Child, answer: Deferred[Ref[Any]] | None) -> None:
+        start = child.launch()
+        start._join(partial(self.cell.remind, self._launched, child, start, answer))
+
+    def _launched(self, child: Child, start: Reply[Any], answer: Deferred[Ref[Any]] | None) -> None:
+        outcome = start._outcome[0]
+        if child in self._leaving or self.children.get(child.id) is not child:
+            pass
+        elif not isinstance(outcome, Failed):
+            child.started(replacing=answer is None)
+            self.child_ready(child)
+            self._changed(child)
+        elif answer is not None:
+            self._remove(child)
+        else:
+            child.failed_to_start(outcome.error)
+            if isinstance(outcome.error, ActorStuck) and child.cell is not None:
+                self.end_as_stuck(child.cell)
+            else:
+                self._restart(child)
+        if answer is not None:
+            answer._settle(outcome)
+
+    def _restart(self, child: Child) -> None:
+        if self.allows_restart(child):
+            child.ticket = ticket = object()
+            self._when_over(child, self._back_off, child, ticket, child.backoff())
+
+    def _back_off(self, child: Child, ticket: object, delay: float) -> None:
+        if child.ticket is not ticket:
+            return
+        if child.cell is not None and child.cell.stuck:
+            self.end_as_stuck(child.cell)
+        elif delay:
+            self.ctx.tell_after(delay, self._back_off, child, ticket, 0)
+        else:
+            self._launch(child, None)
+
+    def _remove(self, child: Child) -> None:
+        child.give_up()
+        self._leaving.add(child)
+        self._forget_if_settled(child)
+        if child in self._leaving and child.cell is not None:
+            child.cell.watch(partial(self.cell.remind, self._forget_if_settled, child))
+
+    def _forget_if_settled(self, child: Child) -> None:
+        if child in self._leaving and (child.cell is None or child.cell.life.phase is SETTLED):
+            self._leaving.remove(child)
+            del self.children[child.id]
+            self.child_gone(child)
+        self._changed(child)
+
+    def _changed(self, child: Child) -> None:
+        for again in self._waiting.pop(child, ()):
+            again()
+
+    def _when_over(self, child: Child, then: Callable[..., object], *args: object) -> None:
+        """Queue `then` for when the child's actor has settled or is stuck."""
+        remind = partial(self.cell.remind, then, *args)
+        if child.cell is None:
+            remind()
+        else:
+            Over(child.cell)._join(remind)

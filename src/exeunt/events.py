@@ -1,0 +1,21 @@
+"""What the runtime reports to the callbacks given to `system.subscribe`."""
+
+from exeunt._runtime.events import (
+    ActorExited,
+    ActorStarted,
+    ChildRestarted,
+    DeadLetter,
+    Event,
+    LoopBlocked,
+    Stuck,
+)
+
+__all__ = [
+    "ActorExited",
+    "ActorStarted",
+    "ChildRestarted",
+    "DeadLetter",
+    "Event",
+    "LoopBlocked",
+    "Stuck",
+]

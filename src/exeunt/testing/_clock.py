@@ -1,0 +1,134 @@
+"""Virtual time, for asyncio's loop and for uvloop."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from heapq import heappop, heappush
+from math import inf
+from typing import Any
+
+from exeunt.testing._lull import Lull
+
+# Real seconds for which the clock waits on threads that show no sign of life.
+_PATIENCE = 1.0
+_POLL = 0.001
+
+
+def virtual_loop(
+    loop_factory: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+) -> asyncio.AbstractEventLoop:
+    """A new event loop whose clock starts at 0, and jumps to the next timer when nothing can run.
+
+    Use it as `asyncio.Runner(loop_factory=virtual_loop)`. While a thread that was started since is
+    at work, the clock keeps to real time instead, for up to a second after its last sign of life.
+    """
+    loop = loop_factory()
+    _Clock(loop)
+    return loop
+
+
+class _Timer(asyncio.TimerHandle):
+    __slots__ = ("call",)
+
+    call: tuple[Callable[..., object], tuple[Any, ...]] | None
+
+    def cancel(self) -> None:
+        self.call = None
+        super().cancel()
+
+    def fire(self) -> None:
+        if self.call is not None:
+            self.call[0](*self.call[1])
+
+
+class _Clock:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._now = 0.0
+        self._timers: list[tuple[float, int, _Timer, Context]] = []
+        self._serial = itertools.count()
+        self._lull = Lull.of(loop)
+        self._lull.on_lull = self._advance
+        self._known_threads = set(threading.enumerate())
+        self._seen_threads: set[threading.Thread] = set()
+        self._executing: set[asyncio.Future[Any]] = set()
+        self._patience = _PATIENCE
+        self._call_soon_threadsafe = loop.call_soon_threadsafe
+        self._run_in_executor = loop.run_in_executor
+        vars(loop).update(
+            time=lambda: self._now,
+            call_at=self._call_at,
+            call_later=self._call_later,
+            call_soon_threadsafe=self._from_thread,
+            run_in_executor=self._execute,
+            _timer_handle_cancelled=lambda handle: None,
+        )
+
+    def _call_at(
+        self,
+        when: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
+    ) -> asyncio.TimerHandle:
+        context = copy_context() if context is None else context
+        timer = _Timer(when, callback, args, self._loop, context)
+        timer.call = (callback, args)
+        if when <= self._now:
+            self._loop.call_soon(timer.fire, context=context)
+        elif when < inf:
+            heappush(self._timers, (when, next(self._serial), timer, context))
+            self._lull.watch()
+        return timer
+
+    def _call_later(
+        self,
+        delay: float,
+        callback: Callable[..., object],
+        *args: Any,
+        context: Context | None = None,
+    ) -> asyncio.TimerHandle:
+        return self._call_at(self._now + delay, callback, *args, context=context)
+
+    def _from_thread(self, *args: Any, context: Context | None = None) -> asyncio.Handle:
+        self._patience = _PATIENCE
+        return self._call_soon_threadsafe(*args, context=context)
+
+    def _execute(self, *args: Any) -> asyncio.Future[Any]:
+        future: asyncio.Future[Any] = self._run_in_executor(*args)
+        self._patience = _PATIENCE
+        self._executing.add(future)
+        future.add_done_callback(self._executing.discard)
+        return future
+
+    def _advance(self) -> None:
+        timers = self._timers
+        while timers and timers[0][2].call is None:
+            heappop(timers)
+        if not timers:
+            return
+        when = timers[0][0]
+        if self._threads_at_work() and self._patience > 0:
+            time.sleep(_POLL)
+            self._patience -= _POLL
+            when = min(when, self._now + _POLL)
+        self._now = when
+        while timers and timers[0][0] <= when:
+            _, _, timer, context = heappop(timers)
+            self._loop.call_soon(timer.fire, context=context)
+        self._lull.watch()
+
+    def _threads_at_work(self) -> bool:
+        # The default executor's threads stay on when idle, so its work is counted instead.
+        threads = {t for t in threading.enumerate() if not t.name.startswith("asyncio_")}
+        threads -= self._known_threads
+        if threads != self._seen_threads:
+            # One that has just ended may have left something for the loop to read.
+            self._seen_threads, self._patience = threads, _PATIENCE
+            return True
+        return bool(threads or self._executing)
