@@ -10,10 +10,10 @@ changes nothing. From the death point on, only the phase changes.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
-from exeunt._rules.reasons import KILLED, ExitReason, Panic
+from exeunt._rules.reasons import KILLED, NORMAL, ExitReason, Panic
 
 
 class Phase(IntEnum):
@@ -34,13 +34,16 @@ class Force(IntEnum):
     KILL = 2
 
 
-STARTING, RUNNING, EXITING, STOPPING, RELEASING, PUBLISHED, SETTLED = Phase
+STARTING, RUNNING, EXITING, STOPPING, RELEASING, PUBLISHED, SETTLED = _PHASES = tuple(Phase)
 _NO_FORCE, _INTERRUPT, _KILL = Force
 
 DEFAULT_GRACE = 5.0
 
 
-class Life(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Life:
+    """Never changed once made. It is not declared frozen, which would triple the cost of one."""
+
     phase: Phase
     reason: ExitReason | None = None
     force: Force = _NO_FORCE
@@ -48,6 +51,7 @@ class Life(NamedTuple):
 
 NEW = Life(STARTING)
 SERVING = Life(RUNNING)
+_NORMAL_EXIT = [Life(phase, NORMAL) for phase in Phase]  # the commonest, made once
 
 
 def start(life: Life) -> Life:
@@ -62,7 +66,9 @@ def holds_signals(life: Life) -> bool:
 
 def stop(life: Life, reason: ExitReason) -> Life:
     """A stop was requested, or a drain was reached. A second one changes nothing."""
-    return Life(EXITING, reason) if life.phase is RUNNING else life
+    if life.phase is not RUNNING:
+        return life
+    return _NORMAL_EXIT[EXITING] if reason is NORMAL else Life(EXITING, reason)
 
 
 def interrupt(life: Life, reason: ExitReason) -> Life:
@@ -86,8 +92,10 @@ def panic(life: Life, reason: Panic) -> Life:
 
 def advance(life: Life) -> Life:
     """The work of an ending actor's present phase is over."""
-    phase, reason, force = life
-    return Life(RELEASING if phase is EXITING and force else _NEXT[phase], reason, force)
+    if life.reason is NORMAL and not life.force:
+        return _NORMAL_EXIT[life.phase + 1]
+    skips_on_stop = life.phase is EXITING and life.force
+    return Life(RELEASING if skips_on_stop else _PHASES[life.phase + 1], life.reason, life.force)
 
 
 def grace(shutdown_timeout: float | None) -> float:
@@ -98,9 +106,6 @@ def grace(shutdown_timeout: float | None) -> float:
 def orphan_timeout(shutdown_timeout: float | None) -> float | None:
     """How long a child may outlive its parent before it is killed."""
     return None if shutdown_timeout is None else max(shutdown_timeout, DEFAULT_GRACE)
-
-
-_NEXT = {EXITING: STOPPING, STOPPING: RELEASING, RELEASING: PUBLISHED, PUBLISHED: SETTLED}
 
 
 def _forced(life: Life, reason: ExitReason, force: Force) -> Life:

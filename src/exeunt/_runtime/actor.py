@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeV
 
 from exeunt._rules.checks import check_seconds, check_trap_exit
 from exeunt._rules.reasons import ExitReason
+from exeunt._runtime.cell import Cell
 from exeunt._runtime.context import Context
 from exeunt._runtime.handlers import RAISES, Kind
 from exeunt._runtime.notices import Down, Exit
@@ -31,6 +32,7 @@ class Actor:
     """Seconds that `ask` and `send` wait for this actor."""
 
     _exeunt_settings: ClassVar[Settings] = Settings()
+    _exeunt_cell: ClassVar[type[Cell]] = Cell
     _exeunt_ctx: Context[Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -49,7 +51,8 @@ class Actor:
         """A recipe for this actor. The arguments are for `__init__`, and are checked now."""
         actor_class: Any = cls
         kind = Kind.of(actor_class)
-        kind.check_arguments(args, kwargs)
+        if kwargs or len(args) not in kind.good_calls:
+            kind.check_arguments(args, kwargs)
         actor_class._exeunt_check(args, kwargs)
         return Spec(kind, args, kwargs, actor_class._exeunt_settings)
 
@@ -79,6 +82,8 @@ class Actor:
 
     def on_stop(self, reason: ExitReason, /) -> Any:
         """Runs after the last message, unless a kill or an untrapped signal ends the actor."""
+
+    _exeunt_no_on_stop = on_stop
 
     def on_exit_signal(self, signal: Exit, /) -> Any:
         """Gets the signals and link notices of an actor with `trap_exit = True`."""

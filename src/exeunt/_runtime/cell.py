@@ -98,7 +98,8 @@ class Cell:
         self.mailbox: deque[Message] | BoundedMailbox | None = None
         if settings.mailbox is not None:
             self.mailbox = BoundedMailbox(settings.mailbox, settings.overflow, self.discard)
-        self.express = node.thread if settings.mailbox is None and not node.propagate else 0
+        simple = settings.mailbox is None and settings.turn_timeout is None and not node.propagate
+        self.express = node.thread if simple else 0
         self.queued = False  # it is in the scheduler's ready queue
         self.busy = False  # it is in a step or a turn, and will look for more work afterwards
         self.calm = False  # it is running and nothing is held: only the mailbox needs a look
@@ -134,7 +135,7 @@ class Cell:
 
     @property
     def ref(self) -> Ref[Any]:
-        return Ref(self, self.ask_timeout)
+        return Ref(self, self.kind.cls.ask_timeout)
 
     @property
     def ask_timeout(self) -> float | None:
@@ -167,8 +168,9 @@ class Cell:
     def activity(self) -> str:
         """What it is doing, to follow its label in a sentence. Safe on any thread."""
         runner, turn, phase = self.runner, self.turn, self.life.phase
-        if runner is not None and runner.turn is not None and turn is not None:
-            return f"has been in {turn.name}() for {seconds(self.node.loop.time() - runner.since)}"
+        since = runner.since if runner is not None and runner.turn is not None else None
+        if since is not None and turn is not None:
+            return f"has been in {turn.name}() for {seconds(self.node.loop.time() - since)}"
         if self.node.scheduler.current is self and turn is not None:
             return f"is in {turn.name}()"
         if phase is not RUNNING:
@@ -243,7 +245,7 @@ class Cell:
 
     def take_backlog(self) -> list[Message]:
         mailbox, self.mailbox = self.mailbox, None
-        if mailbox is None:
+        if not mailbox:
             return []
         backlog = list(mailbox)
         mailbox.clear()

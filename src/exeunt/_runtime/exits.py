@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from exeunt._rules import lifecycle
 from exeunt._rules.lifecycle import PUBLISHED, RELEASING
+from exeunt._rules.reasons import Normal
 from exeunt._rules.signals import hears_of_failed_start
 from exeunt._runtime import alarms, causes, delivery, links, signals
 from exeunt._runtime.causes import Cause
@@ -21,13 +22,15 @@ def die(cell: Cell) -> None:
     if cell.settings.name is not None:
         # First, so that a sender on another thread finds either the actor or its hold.
         cell.node.names.vacate(cell)
-    links.close(cell)
+    if cell.edges is not None or cell.parent is not None:
+        links.close(cell)
     cell.life = lifecycle.advance(cell.life)
     cell.dead = True
     cell.express = 0
     alarms.cancel(cell.kill_alarm)
     cell.kill_alarm = None
-    cell.apply_held()
+    if cell.held is not None:
+        cell.apply_held()
     if cell.start is not None:
         alarms.cancel(cell.start.alarm)
         cell.start.spec = None
@@ -42,7 +45,8 @@ def die(cell: Cell) -> None:
             cell.discard(message, "dropped")
         if request is not None:
             cell.owe(request)
-    _fail_requests(cell)
+    if cell.owed:
+        _fail_requests(cell)
 
 
 def proceed(cell: Cell) -> None:
@@ -63,9 +67,7 @@ def proceed(cell: Cell) -> None:
 
 def _fail_requests(cell: Cell) -> None:
     """Fail the open requests, except those of callers that are still to get a link's notice."""
-    if not cell.owed:
-        return
-    assert cell.life.reason is not None
+    assert cell.life.reason is not None and cell.owed is not None
     story = causes.story(cell)
     linked = cell.edges.links if cell.edges is not None else ()
     for request in list(cell.owed):
@@ -80,7 +82,8 @@ def _publish(cell: Cell) -> None:
     cell.life = life = lifecycle.advance(cell.life)
     assert life.reason is not None
     node, parent = cell.node, cell.parent
-    causes.log_exit(cell)
+    if type(life.reason) is not Normal or cell.start is not None:
+        causes.log_exit(cell)
     if node.subscribers.active:
         node.emit(ActorExited(cell.ref, life.reason))
 
@@ -92,12 +95,15 @@ def _publish(cell: Cell) -> None:
             )
             signals.kill_after(child, timeout, why)
     started = cell.start is None
-    heard = parent is not None and (started or hears_of_failed_start(parent.trap))
-    links.notify(cell, life.reason, tell_parent=heard and cell.ward is None)
+    if cell.edges is not None:
+        heard = parent is not None and (started or hears_of_failed_start(parent.trap))
+        links.notify(cell, life.reason, tell_parent=heard and cell.ward is None)
     if cell.ward is not None and started:
         cell.ward.exited(cell)
-    _fail_requests(cell)
-    _tell_watchers(cell)
+    if cell.owed:
+        _fail_requests(cell)
+    if cell.watchers:
+        _tell_watchers(cell)
 
 
 def _settle(cell: Cell) -> None:
@@ -113,7 +119,8 @@ def _settle(cell: Cell) -> None:
         del parent.children[cell]
         if parent.dead:
             parent.wake()
-    _tell_watchers(cell)
+    if cell.watchers or cell.start is not None:
+        _tell_watchers(cell)
     cell.context = cell.parent = cell.ward = cell.turn = cell.start = None
     cell.children = cell.edges = cell.watchers = cell.belongings = cell.owed = None
 

@@ -68,17 +68,17 @@ class Handler:
 class Kind:
     """What has been learnt about one actor class."""
 
-    __slots__ = ("_good_calls", "async_hooks", "cls", "handlers")
+    __slots__ = ("async_hooks", "cls", "good_calls", "handlers")
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
         self.handlers: dict[str, Handler] = {}
         self.async_hooks = {h for h in HOOKS if inspect.iscoroutinefunction(getattr(cls, h))}
-        self._good_calls: set[tuple[object, ...]] = set()
+        self.good_calls: set[object] = set()
 
     @staticmethod
     def of(cls: type) -> Kind:
-        kind: Kind | None = cls.__dict__.get("_exeunt_kind")
+        kind: Kind | None = getattr(cls, "_exeunt_kind", None)
         if kind is None or kind.cls is not cls:
             kind = Kind(cls)
             type.__setattr__(cls, "_exeunt_kind", kind)
@@ -86,8 +86,8 @@ class Kind:
 
     def check_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise `TypeError` unless `__init__` takes these. Each shape of call is checked once."""
-        shape = (len(args), *kwargs)
-        if shape in self._good_calls:
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if shape in self.good_calls:
             return
         plain = self.cls.__init__ is object.__init__
         signature = inspect.signature((lambda self: None) if plain else self.cls.__init__)
@@ -96,8 +96,8 @@ class Kind:
         except TypeError as error:
             name = self.cls.__name__
             raise TypeError(f"{name}.spec(): {error}. Match {name}.__init__{signature}.") from None
-        if len(self._good_calls) < 100:
-            self._good_calls.add(shape)
+        if len(self.good_calls) < 100:
+            self.good_calls.add(shape)
 
     def find(self, method: object) -> Handler:
         """The handler that has `method`'s name, or a `TypeError` that says why there is none."""

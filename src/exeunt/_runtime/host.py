@@ -6,6 +6,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -30,7 +31,7 @@ class Host:
 
     def __init__(self, make_node: Callable[[], Node]) -> None:
         self._killed_at: float | None = None
-        self._finished = False
+        self._serving = True
         made: Future[Node] = Future()
         self._thread = threading.Thread(
             target=self._serve, args=(make_node, made), name="exeunt", daemon=True
@@ -48,6 +49,7 @@ class Host:
         interrupt: KeyboardInterrupt | None = None
         done = threading.Event()
         closing._join(done.set)
+        closing._join(self._stop_loop)  # also if this thread has given up on it by then
         while True:
             try:
                 self._wait(done)
@@ -58,13 +60,19 @@ class Host:
                 if interrupted:
                     self.kill_all("a second interrupt cut the shutdown short")
                 interrupt, interrupted = error, True
-        if not self._finished:
-            self._finished = True
-            self.node.loop.call_soon_threadsafe(self.node.loop.stop)
         self._thread.join(_UNTRACKED_GRACE * 2 + 1)
         closing.result()
         if interrupt is not None:
             raise interrupt
+
+    def _stop_loop(self) -> None:
+        with suppress(RuntimeError):  # it has been stopped already
+            self.node.loop.call_soon_threadsafe(self._stop_if_serving)
+
+    def _stop_if_serving(self) -> None:
+        if self._serving:
+            self._serving = False
+            self.node.loop.stop()
 
     def _wait(self, done: threading.Event) -> None:
         """Wait for `done`, but not on a thread that has stopped answering."""
@@ -115,7 +123,7 @@ class Host:
             made.set_exception(error)
             return
         made.set_result(node)
-        while not self._finished:
+        while self._serving:
             try:
                 loop.run_forever()
             except (SystemExit, KeyboardInterrupt):

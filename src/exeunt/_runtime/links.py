@@ -46,16 +46,13 @@ def demonitor(watch: Monitor, *, flush: bool) -> None:
 
 def close(cell: Cell) -> None:
     """The death point: from now on, a link or a monitor comes too late."""
-    if cell.edges is not None or cell.parent is not None:
-        for watch in cell.need_edges().close():
-            watch._target.node.call(_drop_monitor, watch)
+    for watch in cell.need_edges().close():
+        watch._target.node.call(_drop_monitor, watch)
 
 
 def notify(cell: Cell, reason: ExitReason, *, tell_parent: bool) -> None:
     """Publication: tell the links, the monitors and the children."""
-    if cell.edges is None:
-        return
-    peers, watches = cell.edges.publish()
+    peers, watches = cell.need_edges().publish()
     if cell.parent is not None and not tell_parent and cell.parent in peers:
         del peers[cell.parent]
         _drop_link(cell.parent, cell)

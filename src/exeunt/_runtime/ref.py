@@ -25,7 +25,7 @@ from exeunt._rules.lifecycle import PUBLISHED, SETTLED
 from exeunt._rules.reasons import NORMAL, ExitReason, Panic
 from exeunt._runtime import causes, delivery, signals
 from exeunt._runtime.causes import Cause
-from exeunt._runtime.current import caller
+from exeunt._runtime.current import CURRENT, caller
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.requests import Deferred, Request
 from exeunt._runtime.text import show
@@ -43,6 +43,8 @@ R = TypeVar("R")
 
 # Stands for the `ask_timeout` of whichever actor an address leads to at the time.
 TARGETS_TIMEOUT = -1.0
+
+_PLAIN_STOP = Cause("stopped with {} ← stop() from {}", NORMAL, "outside")
 
 
 class Target(Protocol):
@@ -128,16 +130,17 @@ class Recipient(Generic[A_co]):
             handler = target.find(method)
         if target.express != get_ident():
             return self._request(handler, args, kwargs, is_send=False)
-        timeout = self._timeout
-        request = Request(target, handler.name, timeout, False)
-        if timeout is not None:
-            request.alarm = target.node.alarms.after(timeout, request.expire)
+        request = Request(target, handler.name, self._timeout, False)
         mailbox = target.mailbox
         if mailbox is None:
             mailbox = target.mailbox = deque()
         mailbox.append((handler, args, kwargs or None, request))
         if not target.queued:
             target.wake()
+            if target.busy and not (target.runner and target.runner.is_waking):
+                request.start_clock()
+                return request
+        target.node.scheduler.unclocked.append(request)
         return request
 
     def send(
@@ -196,9 +199,12 @@ class Ref(Recipient[A_co]):
 
     def stop(self, reason: ExitReason = NORMAL) -> Reply[ExitReason]:
         """Let the running turn finish, drop the backlog, run `on_stop`. Returns `wait_exit()`."""
-        check_reason(reason)
         cell = self._target
-        cause = Cause("stopped with {}", reason, earlier=Cause("stop() from {}", caller()))
+        if reason is NORMAL and CURRENT.get() is None:
+            cause = _PLAIN_STOP
+        else:
+            check_reason(reason)
+            cause = Cause(_PLAIN_STOP.text, reason, caller())
         cell.node.call(signals.stop, cell, reason, cause)
         return Ending(cell, PUBLISHED)
 
@@ -206,7 +212,7 @@ class Ref(Recipient[A_co]):
         """Like `stop`, but handle the backlog first. Returns `wait_exit()`."""
         check_reason(reason)
         cell = self._target
-        cause = Cause("stopped with {}", reason, earlier=Cause("drain() from {}", caller()))
+        cause = Cause("stopped with {} ← drain() from {}", reason, caller())
         cell.node.call(signals.drain, cell, reason, cause)
         return Ending(cell, PUBLISHED)
 

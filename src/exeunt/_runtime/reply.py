@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from asyncio import Future
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from exeunt._runtime.current import CURRENT
 from exeunt._runtime.errors import ActorStuck, Deadlock
 from exeunt._runtime.text import printable, thread_stack
 
 if TYPE_CHECKING:
+    from exeunt._runtime.alarms import Alarm
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.node import Node
 
 R_co = TypeVar("R_co", covariant=True)
+
+# A bare future belongs to the node's own loop.
+Waiter: TypeAlias = "Future[None] | Callable[[], object]"
 
 # How often a waiter on another thread looks whether the node's thread is still able to answer.
 LOOK_EVERY = 0.2
@@ -51,14 +56,15 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     never cancels the actor.
     """
 
-    __slots__ = ("_drivers", "_node", "_outcome", "_waiters")
+    __slots__ = ("_drivers", "_node", "_outcome", "_waiters", "alarm")
 
     def __init__(self, node: Node) -> None:
         self._node = node
         # Any thread may append, and the first entry counts: one answer, without a lock (R1).
         self._outcome: list[Any] = []
-        self._waiters: list[Callable[[], object]] = []
+        self._waiters: list[Waiter] = []
         self._drivers: dict[object, Generator[Any, None, R_co]] | None = None
+        self.alarm: Alarm | None = None  # a deadline, which ends with the answer
 
     def result(self) -> R_co:
         """Block until the answer is there. On the loop that must produce it, raise `Deadlock`."""
@@ -76,23 +82,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         return outcome  # type: ignore[no-any-return]
 
     def __await__(self) -> Generator[Any, None, R_co]:
-        outcomes = self._outcome
-        node = self._node
-        if node.thread != get_ident():
-            yield from self._wait(afar=True)
-        else:
-            # A loop over replies that are all ready would otherwise keep the event loop for good.
-            go_on = self._hasten() if not outcomes else node.scheduler.has_time()
-            if not outcomes:
-                yield from self._wait(afar=False)
-            elif not go_on or type(outcomes[0]) is Failed:
-                yield
-            elif (waiter := CURRENT.get()) is not None and waiter.life.force:
-                yield  # what just ran has killed the waiter: let its cancellation in
-        outcome = outcomes[0]
-        if type(outcome) is Failed:
-            raise outcome.error
-        return outcome  # type: ignore[no-any-return]
+        return self._wait()
 
     def send(self, value: Any, /) -> Any:
         """Part of the coroutine protocol, by which a task can run a reply."""
@@ -158,7 +148,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         if outcomes:
             return False
         outcomes.append(outcome)
-        if self._waiters:
+        if self.alarm is not None or self._waiters:
             self._notify()
         return outcomes[0] is outcome
 
@@ -166,10 +156,16 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         return self._finish(Failed(error))
 
     def _notify(self) -> None:
-        waiters = self._waiters.copy()
-        self._waiters.clear()
+        if self.alarm is not None:
+            self.alarm[2] = None
+        waiters, self._waiters = self._waiters, []
         for waiter in waiters:
-            waiter()
+            if not isinstance(waiter, Future):
+                waiter()
+            elif self._node.thread != get_ident():
+                _wake(waiter, self._node.thread)
+            elif not waiter.done():
+                waiter.set_result(None)
 
     # Waiting.
 
@@ -177,12 +173,11 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         """Call `waiter` once there is an answer. Between threads, it may be called twice."""
         self._waiters.append(waiter)
         if self._outcome:
-            self._notify()
             waiter()
         else:
             self._attend()
 
-    def _leave(self, waiter: Callable[[], object] | None) -> None:
+    def _leave(self, waiter: Waiter | None) -> None:
         if not self._outcome:
             with suppress(ValueError):
                 self._waiters.remove(waiter)  # type: ignore[arg-type]
@@ -199,29 +194,43 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         finally:
             self._leave(waiter)
 
-    def _wait(self, *, afar: bool) -> Generator[Any, None, None]:
-        loop = asyncio.get_running_loop()
-        future = loop.create_future()
-        waiter = partial(_wake, future, get_ident())
-        turn = CURRENT.get()
-        runner = None if turn is None or afar else turn.runner
-        if turn is not None and runner is not None and runner.task is asyncio.current_task(loop):
-            if cycle := _find_cycle(turn, self):
+    def _wait(self) -> Generator[Any, None, R_co]:
+        outcomes, node, thread = self._outcome, self._node, get_ident()
+        here = node.thread == thread
+        # A loop over replies that are all ready would otherwise keep the event loop for good.
+        go_on = not here or (node.scheduler.has_time() if outcomes else self._hasten())
+        cell = CURRENT.get()
+        if not outcomes:
+            future: Future[None] = Future(loop=node.loop if here else asyncio.get_running_loop())
+            waiter = future if here else partial(_wake, future, thread)
+            runner = cell.runner if cell is not None and here else None
+            if cell is None or runner is None or runner.task is not asyncio.current_task():
+                runner = None
+            elif cycle := _find_cycle(cell, self):
                 self._fail(Deadlock(cycle))
-            runner.waiting_on = self
-        else:
-            runner = None
-        try:
-            self._join(waiter)
-            if afar:
-                self._keep_looking(future)
-            yield from future
-        finally:
-            if runner is not None:
-                runner.waiting_on = None
-            self._leave(waiter)
+            else:
+                runner.waiting_on = self
+            try:
+                self._waiters.append(waiter)
+                self._attend()
+                if not here:
+                    self._keep_looking(future)
+                if not outcomes:
+                    yield from future
+            except BaseException:
+                self._leave(waiter)
+                raise
+            finally:
+                if runner is not None:
+                    runner.waiting_on = None
+        elif not go_on or type(outcomes[0]) is Failed or (cell is not None and cell.life.force):
+            yield  # this also lets in the cancellation of a waiter that has just been killed
+        outcome = outcomes[0]
+        if type(outcome) is Failed:
+            raise outcome.error
+        return outcome  # type: ignore[no-any-return]
 
-    def _keep_looking(self, future: asyncio.Future[None]) -> None:
+    def _keep_looking(self, future: Future[None]) -> None:
         if not future.done():
             future.get_loop().call_later(self._look_from_afar(), self._keep_looking, future)
 
@@ -243,7 +252,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         return awaited
 
 
-def _wake(future: asyncio.Future[None], thread: int) -> None:
+def _wake(future: Future[None], thread: int) -> None:
     if future.done():
         return
     if thread == get_ident():

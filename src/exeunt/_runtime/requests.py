@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
+from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
@@ -14,7 +15,6 @@ from exeunt._runtime.reply import Failed, Later, Reply
 from exeunt._runtime.text import seconds, show
 
 if TYPE_CHECKING:
-    from exeunt._runtime.alarms import Alarm
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.handlers import Handler
     from exeunt._runtime.ref import Target
@@ -28,7 +28,6 @@ class Request(Reply[Any]):
     """The reply to an `ask`, or to a `send`, which is answered as soon as it is admitted."""
 
     __slots__ = (
-        "alarm",
         "caller",
         "expires",
         "is_send",
@@ -51,19 +50,26 @@ class Request(Reply[Any]):
         self.is_send = is_send
         self.caller = CURRENT.get()
         self.stage = QUEUED
-        self.alarm: Alarm | None = None
+        self.alarm = None
         self.expires: float | None = None  # by the real clock, for a caller on another thread
         self.withdraw: Callable[[], object] | None = None  # tells its keeper that the caller left
 
+    def __await__(self) -> Generator[Any, None, Any]:
+        cell: Any = self.target
+        if cell.express == get_ident() and cell.queued and not cell.busy and not self._outcome:
+            mailbox = cell.mailbox
+            if mailbox is not None and len(mailbox) == 1:
+                message = mailbox[0]
+                if message[3] is self and message[0].quick:
+                    return self._node.scheduler.answer_now(cell, self)
+        return self._wait()
+
     def start_clock(self) -> None:
-        if self.timeout is not None and not self._outcome:
+        if self.timeout is not None and self.alarm is None and not self._outcome:
             self.alarm = self._node.alarms.after(self.timeout, self.expire)
 
-    def answer(self, cell: Cell, result: object) -> None:
-        """Take what the handler returned."""
-        if not isinstance(result, Later):
-            self._finish(result)
-            return
+    def put_off(self, cell: Cell, result: Later) -> None:
+        """The handler has returned something that will answer later."""
         self.stage = DEFERRED
         if isinstance(result, Deferred):
             result._accept(cell, self)
@@ -87,17 +93,6 @@ class Request(Reply[Any]):
             error.may_have_run = self.stage != QUEUED
             self._node.call(self._withdrawn)
 
-    def _finish(self, outcome: object) -> bool:
-        outcomes = self._outcome
-        if outcomes:
-            return False
-        outcomes.append(outcome)
-        if self.alarm is not None:
-            self.alarm[2] = None
-        if self._waiters:
-            self._notify()
-        return outcomes[0] is outcome
-
     def _forward(self, inner: Reply[Any]) -> None:
         # Through the inbox, so that a long chain of forwards does not recurse.
         waiter = partial(self._node.post, lambda: self._finish(inner._outcome[0]))
@@ -115,10 +110,10 @@ class Request(Reply[Any]):
         return f"{self.target}.{self.name}()"
 
     def _hasten(self) -> bool:
-        cell = self.target
+        cell: Any = self.target
         mailbox = cell.mailbox
-        if mailbox is not None and len(mailbox) == 1 and mailbox[0][3] is self:
-            self._node.scheduler.run_now(cell)  # type: ignore[arg-type]
+        if mailbox and not cell.busy and len(mailbox) == 1 and mailbox[0][3] is self:
+            self._node.scheduler.run_now(cell)
         return True
 
     def _give_up(self) -> None:

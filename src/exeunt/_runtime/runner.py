@@ -32,6 +32,7 @@ class Runner:
         "_end_turn",
         "_parked",
         "_step",
+        "is_waking",
         "since",
         "task",
         "turn",
@@ -51,7 +52,8 @@ class Runner:
         self._alarm: alarms.Alarm | None = None
         self._canceller: Canceller | None = None
         self.turn: Turn | None = None
-        self.since = 0.0
+        self.since: float | None = None  # read from the clock only if the turn waits
+        self.is_waking = False  # its next step is on its way
         self.waiting_on: Reply[Any] | None = None
         # Not create_task: an eager task factory would run the actor inside its sender's call.
         loop, context = cell.node.loop, cell.context
@@ -61,6 +63,7 @@ class Runner:
     def resume(self, turn: Turn | None = None) -> None:
         """Wake the task: to run `turn`, which began outside it, or else to take a step."""
         self._cell.busy = True
+        self.is_waking = True
         if turn is not None:
             self._begin(turn)
         parked = self._parked
@@ -82,8 +85,11 @@ class Runner:
         while True:
             until = perf_counter() + scheduler.slice
             scheduler.current = cell
+            self.is_waking = False
             awaited = self._advance(thrown, until)
             scheduler.current = thrown = None
+            if scheduler.unclocked:
+                scheduler.start_clocks()
             if (late := perf_counter() - until) > 0:
                 scheduler.overran(cell, late)
             if awaited is _FINISHED:
@@ -98,8 +104,8 @@ class Runner:
     def _advance(self, thrown: BaseException | None, until: float) -> object:
         """Run until something must be waited for, and return that for the task to wait on."""
         cell = self._cell
-        cell.busy |= cell.runner is self
         if thrown is not None:
+            cell.busy |= cell.runner is self
             self._interrupted(thrown)
         while True:
             turn = self.turn
@@ -108,24 +114,37 @@ class Runner:
                 turn = self._step(cell, until, True)
                 if turn is None:
                     break
-                self._begin(turn)
+                if cell.settings.turn_timeout is None:
+                    self.turn, self.since = turn, None
+                else:
+                    self._begin(turn)
             try:
-                return turn.send(None) if thrown is None else turn.throw(thrown)
+                awaited = turn.send(None) if thrown is None else turn.throw(thrown)
             except StopIteration as returned:
-                self._end(returned.value, None)
+                if cell.calm and self._alarm is None:
+                    self.turn = None
+                    self._end_turn(cell, returned.value, None)
+                else:
+                    self._end(returned.value, None)
             except BaseException as error:
                 self._end(None, error)
+            else:
+                if self.since is None:
+                    self.since = cell.node.loop.time()
+                return awaited
             if cell.runner is not self:
                 return _FINISHED
-            if cell.calm and cell.mailbox and perf_counter() > until:
+            if cell.calm and (not cell.mailbox or perf_counter() > until):
                 cell.busy = False
-                cell.node.scheduler.enqueue(cell)
+                if cell.mailbox:
+                    cell.node.scheduler.enqueue(cell)
                 break
         if cell.dead:
             cell.runner = None
             return _FINISHED
-        self._parked = parked = cell.node.loop.create_future()
-        return next(iter(parked))
+        self._parked = parked = asyncio.Future(loop=cell.node.loop)
+        parked._asyncio_future_blocking = True  # what awaiting it would do
+        return parked
 
     def _interrupted(self, thrown: BaseException) -> None:
         """The task was cancelled: by the runtime, by the loop's teardown, or else it is a panic."""

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
+from collections.abc import Generator
+from sys import exception
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from exeunt._runtime import turns
 from exeunt._runtime.causes import log
 from exeunt._runtime.events import LoopBlocked
+from exeunt._runtime.requests import BEGUN
 from exeunt._runtime.text import seconds
+from exeunt._runtime.turns import DATA
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.node import Node
+    from exeunt._runtime.requests import Request
 
 # These measure how long the thread was kept, so they use the real clock, whatever the loop's says.
 SLICE = 0.002
@@ -23,9 +27,11 @@ BLOCKED = 0.1
 # A timer's callback, and then the task that it wakes, each need an iteration of the loop.
 _REST_ITERATIONS = 2
 
+_RAISED = object()
+
 
 class Scheduler:
-    __slots__ = ("_node", "armed", "current", "ready", "resting", "until")
+    __slots__ = ("_node", "armed", "current", "ready", "resting", "unclocked", "until")
 
     slice = SLICE
 
@@ -36,6 +42,9 @@ class Scheduler:
         self.armed = False  # `_run` is on its way
         self.resting = False  # the slice is used up, and the rest of the loop has its turn
         self.until = 0.0
+        # Most requests are answered before the loop has gone round, and never need an alarm.
+        # The next step, of `_run` or of the task that was woken, gives one to the rest.
+        self.unclocked: list[Request] = []
 
     def enqueue(self, cell: Cell) -> None:
         if not cell.queued:
@@ -50,6 +59,12 @@ class Scheduler:
             self.until = perf_counter() + SLICE
         self._node.loop.call_soon(self._run, context=self._node.context)
 
+    def start_clocks(self) -> None:
+        for request in self.unclocked:
+            if not request._outcome:
+                request.start_clock()
+        self.unclocked.clear()
+
     def has_time(self) -> bool:
         """Whether a waiter that has its answer may go on without yielding to the loop."""
         if not self.armed:
@@ -60,9 +75,12 @@ class Scheduler:
         """Give `cell` one step on the waiter's stack, which saves two trips round the loop."""
         context = cell.context
         # An error raised here would otherwise get the waiter's exception as its __context__.
-        if cell.busy or context is None or sys.exception() is not None:
+        if cell.busy or context is None or exception() is not None:
             return
         if perf_counter() < self.until:
+            if cell.queued and self.ready[-1] is cell:
+                self.ready.pop()
+                cell.queued = False
             outer, self.current = self.current, cell
             try:
                 context.run(turns.step, cell, 0.0, False)
@@ -70,6 +88,54 @@ class Scheduler:
                 self.current = outer
             if (late := perf_counter() - self.until) > 0:
                 self.overran(cell, late)
+
+    def answer_now(self, cell: Any, request: Request) -> Generator[Any, None, Any]:
+        """Await `request`, by way of `run_now` cut down for the commonest case of all.
+
+        That is a lone request for a plain handler that returns data.
+        """
+        mailbox = cell.mailbox
+        handler, args, kwargs, _ = mailbox[0]
+        if not (cell.calm and exception() is None and perf_counter() < self.until):
+            return (yield from request._wait())
+        mailbox.popleft()
+        unclocked = self.unclocked
+        if unclocked and unclocked[-1] is request:
+            unclocked.pop()
+        request.stage = BEGUN
+        cell.busy = True
+        cell.turn = handler
+        cell.request = request
+        outer = self.current
+        self.current = cell
+        error = None
+        try:
+            # Spreading the arguments would be a tenth of the cost of the whole ask.
+            method: Any = getattr(cell.actor, handler.name)
+            if kwargs or len(args) > 1:
+                result = cell.context.run(method, *args, **(kwargs or {}))
+            else:
+                result = cell.context.run(method, args[0]) if args else cell.context.run(method)
+        except BaseException as raised:
+            result, error = _RAISED, raised
+        self.current = outer
+        method = None  # this frame may wait, and must not keep the instance alive
+        if perf_counter() > self.until:
+            self.overran(cell, perf_counter() - self.until)
+        if cell.calm and type(result) in DATA and not request._outcome:
+            cell.busy = False
+            cell.request = None
+            request._outcome.append(result)
+            if request.alarm is not None or request._waiters:
+                request._notify()
+            caller = request.caller
+            if caller is None or caller.calm:
+                return result
+        else:
+            cell.context.run(turns.take_over, cell, result, error)
+            request.start_clock()
+            error = None
+        return (yield from request._wait())
 
     def overran(self, cell: Cell, late: float) -> None:
         """The slice is used up, and `cell` kept the thread `late` seconds beyond it."""
@@ -93,6 +159,7 @@ class Scheduler:
             self._run()
 
     def _run(self) -> None:
+        self.start_clocks()
         if self.resting:
             return
         self.armed = True
@@ -115,6 +182,7 @@ class Scheduler:
                     return
         finally:
             self.current = None
+            self.start_clocks()
             if not self.resting:
                 self.armed = False
                 self.until = 0.0

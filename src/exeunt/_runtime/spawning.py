@@ -19,10 +19,9 @@ if TYPE_CHECKING:
 
 def spawn(node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None = None) -> Start:
     """Start an actor under `parent`, or under the system. Only the latter is safe on any thread."""
-    check_spec(spec)
-    cell_class: type[Cell] = getattr(spec._kind.cls, "_exeunt_cell", Cell)
-    start = cell_class(node, spec, parent, ward).start
-    assert start is not None
+    if type(spec) is not Spec:
+        check_spec(spec)
+    start: Start = spec._kind.cls._exeunt_cell(node, spec, parent, ward).start
     node.call(_enter, start)
     return start
 

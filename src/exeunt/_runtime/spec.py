@@ -47,16 +47,20 @@ _UNCHANGED: Any = _Unchanged()
 
 
 @final
-@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class Spec(Generic[A_co]):
     """A recipe for an actor, from `Cls.spec(...)`. Every actor made from it gets the same
     argument objects, so a replacement sees what its predecessor did to a mutable one.
     """
 
-    _kind: Kind
-    _args: tuple[Any, ...]
-    _kwargs: dict[str, Any]
-    _settings: Settings
+    __slots__ = ("_args", "_kind", "_kwargs", "_settings")
+
+    def __init__(
+        self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings
+    ) -> None:
+        self._kind = kind
+        self._args = args
+        self._kwargs = kwargs
+        self._settings = settings
 
     def options(
         self,

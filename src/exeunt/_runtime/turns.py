@@ -10,8 +10,8 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from exeunt._rules import lifecycle
-from exeunt._rules.lifecycle import EXITING, RUNNING, STARTING, STOPPING
-from exeunt._runtime import alarms, exits, signals
+from exeunt._rules.lifecycle import EXITING, RUNNING, STARTING
+from exeunt._runtime import exits, signals
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.context import Context
 from exeunt._runtime.errors import StartAborted
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Turn: TypeAlias = Coroutine[Any, Any, Any]
 
 # After this many messages, an actor goes to the back of the ready queue.
-_BATCH = range(128)
+_BATCH = 128
 
 
 def step(cell: Cell, until: float, in_task: bool) -> Turn | None:
@@ -55,10 +55,18 @@ def step(cell: Cell, until: float, in_task: bool) -> Turn | None:
         return None
     if in_task:
         return turn
-    if cell.runner is None:
-        cell.runner = Runner(cell, step, end_turn)
-    cell.runner.resume(None if turn is _NEEDS_TASK else turn)
+    _wake_task(cell, None if turn is _NEEDS_TASK else turn)
     return None
+
+
+def take_over(cell: Cell, result: object, error: BaseException | None) -> None:
+    """See to the outcome of a handler that the scheduler called on the spot."""
+    if not _is_coroutine(result):
+        end_turn(cell, result, error)
+    elif turn := _unless_cancelled(cell, result):
+        _wake_task(cell, turn)
+        return
+    cell.busy = False
 
 
 def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
@@ -73,7 +81,10 @@ def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
             signals.panic(cell, error, f"{handler.name}()")
     elif error is None:
         if request is not None:
-            request.answer(cell, result)
+            if isinstance(result, Later):
+                request.put_off(cell, result)
+            else:
+                request._finish(result)
         elif handler is _START:
             _started(cell)
         return
@@ -92,13 +103,18 @@ def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
         cell.owe(request)
 
 
+def _wake_task(cell: Cell, turn: Turn | None) -> None:
+    if cell.runner is None:
+        cell.runner = Runner(cell, step, end_turn)
+    cell.runner.resume(turn)
+
+
 def _take_messages(cell: Cell, until: float, in_task: bool) -> Turn | None:
     mailbox = cell.mailbox
     actor = cell.actor
-    untimed = cell.settings.turn_timeout is None
-    for _ in _BATCH:
-        if not mailbox:
-            break
+    untimed = cell.express or cell.settings.turn_timeout is None
+    left = _BATCH
+    while mailbox:
         handler, args, kwargs, request = mailbox[0]
         if handler.quick and untimed:
             # The common case of `_begin` and `end_turn`, in line.
@@ -106,6 +122,8 @@ def _take_messages(cell: Cell, until: float, in_task: bool) -> Turn | None:
             if request is not None:
                 request.stage = BEGUN
                 if request._outcome:
+                    if perf_counter() > until:
+                        break
                     continue
                 cell.request = request
             cell.turn = handler
@@ -125,9 +143,10 @@ def _take_messages(cell: Cell, until: float, in_task: bool) -> Turn | None:
             return _NEEDS_TASK
         elif turn := _begin(cell, mailbox.popleft(), cell.settings.turn_timeout):
             return turn
-        if not cell.calm or perf_counter() > until:
+        left -= 1
+        if not (mailbox and left and cell.calm) or perf_counter() > until:
             break
-    if not mailbox and cell.settings.mailbox is None:
+    if not mailbox and not in_task and cell.settings.mailbox is None:
         cell.mailbox = None  # an empty deque is over half a kilobyte
     return None
 
@@ -137,7 +156,7 @@ def _follow_life(cell: Cell, in_task: bool) -> Turn | None:
     while not cell.calm:
         phase = cell.life.phase
         if phase is STARTING:
-            if cell.node.names.must_wait(cell):
+            if cell.settings.name is not None and cell.node.names.must_wait(cell):
                 break
             if turn := _begin(cell, (_START, (cell,), None, None), cell.settings.start_timeout):
                 start_clock(cell)
@@ -146,7 +165,7 @@ def _follow_life(cell: Cell, in_task: bool) -> Turn | None:
             cell.apply_held()
         elif phase is RUNNING:
             cell.calm = True
-        elif phase > STOPPING:
+        elif cell.dead:
             exits.proceed(cell)
             break
         elif cell.runner is not None and not in_task:
@@ -155,7 +174,9 @@ def _follow_life(cell: Cell, in_task: bool) -> Turn | None:
             if cell.belongings is not None:
                 cell.belongings.cancel_work()
             cell.life = lifecycle.advance(cell.life)
-            if turn := _begin(cell, (_STOP, (cell,), None, None), cell.settings.turn_timeout):
+            if cell.kind.cls.on_stop is cell.kind.cls._exeunt_no_on_stop:
+                exits.die(cell)
+            elif turn := _begin(cell, (_STOP, (cell,), None, None), cell.settings.turn_timeout):
                 return turn
         else:
             exits.die(cell)
@@ -179,6 +200,8 @@ def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
         result = call(*args, **kwargs) if kwargs else call(*args)
     except BaseException as raised:
         error = raised
+    if type(result) is CoroutineType and not cell.life.force:
+        return result
     if result is not None and _is_coroutine(result):
         return _unless_cancelled(cell, result)
     # Nothing can interrupt a plain turn, but one that was too long still has its consequence.
@@ -195,7 +218,7 @@ def _is_coroutine(result: object) -> bool:
     if kind is CoroutineType:
         return True
     # Compiled code has coroutine types of its own. A Reply is one too, but is forwarded.
-    return kind not in _DATA and isinstance(result, Coroutine) and not isinstance(result, Later)
+    return kind not in DATA and isinstance(result, Coroutine) and not isinstance(result, Later)
 
 
 def _unless_cancelled(cell: Cell, turn: Any) -> Turn | None:
@@ -209,8 +232,8 @@ def _unless_cancelled(cell: Cell, turn: Any) -> Turn | None:
 def _start(cell: Cell) -> Any:
     assert cell.start is not None and cell.start.spec is not None
     spec, cell.start.spec = cell.start.spec, None
-    actor = cell.kind.cls(*spec._args, **spec._kwargs)
-    object.__setattr__(actor, "_exeunt_ctx", Context(cell))
+    actor = spec._kind.cls(*spec._args, **spec._kwargs)
+    _set_attribute(actor, "_exeunt_ctx", Context(cell))
     cell.actor = actor
     return None if cell.life.force else actor.on_start()
 
@@ -218,8 +241,8 @@ def _start(cell: Cell) -> Any:
 def _started(cell: Cell) -> None:
     start, cell.start = cell.start, None
     assert start is not None
-    alarms.cancel(start.alarm)
     cell.life = lifecycle.start(cell.life)
+    cell.calm = cell.held is None and cell.life.phase is RUNNING
     node, ref = cell.node, cell.ref
     if node.subscribers.active:
         node.emit(ActorStarted(ref))
@@ -249,7 +272,8 @@ def _raise(error: BaseException) -> None:
     raise error
 
 
+_set_attribute = object.__setattr__  # the class may be frozen
 _START = Handler("on_start", _start)
 _STOP = Handler("on_stop", _stop)
 _NEEDS_TASK = cast(Turn, object())
-_DATA = frozenset({bool, int, float, str, bytes, tuple, list, dict})
+DATA = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})

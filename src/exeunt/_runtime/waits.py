@@ -17,13 +17,12 @@ if TYPE_CHECKING:
 class Start(Reply[Any]):
     """The reply to a spawn."""
 
-    __slots__ = ("alarm", "cell", "spec")
+    __slots__ = ("cell", "spec")
 
     def __init__(self, cell: Cell, spec: Spec[Any]) -> None:
-        super().__init__(cell.node)
+        Reply.__init__(self, cell.node)
         self.cell = cell
         self.spec: Spec[Any] | None = spec  # until the instance is made
-        self.alarm: alarms.Alarm | None = None
 
     def fail(self) -> None:
         """The actor ended while it was starting, and has now settled or is stuck."""
@@ -56,13 +55,12 @@ class Ending(Reply[Any]):
     The cell knows of it only while someone waits, so a poll with a timeout leaves nothing behind.
     """
 
-    __slots__ = ("_alarm", "_cell", "_until")
+    __slots__ = ("_cell", "_until")
 
     def __init__(self, cell: Cell, until: Phase) -> None:
-        super().__init__(cell.node)
+        Reply.__init__(self, cell.node)
         self._cell = cell
         self._until = until
-        self._alarm: alarms.Alarm | None = None
 
     def _subject(self) -> str:
         return f"the exit of {self._cell}"
@@ -101,15 +99,15 @@ class Ending(Reply[Any]):
         self._look()
         if self._waiters and not self._outcome:
             self._cell.watch(self._changed)
-            if self._cell.stuck and self._alarm is None:
+            if self._cell.stuck and self.alarm is None:
                 # Whoever asks again may just have freed it, so it gets another grace.
-                self._alarm = self._node.alarms.after(self._cell.grace, self._changed)
+                self.alarm = self._node.alarms.after(self._cell.grace, self._changed)
 
     def _unwatch(self) -> None:
         if not self._waiters:
             self._cell.unwatch(self._changed)
-            alarms.cancel(self._alarm)
-            self._alarm = None
+            alarms.cancel(self.alarm)
+            self.alarm = None
 
     def _changed(self) -> None:
         self._look()

@@ -17,6 +17,7 @@ from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.context import Context
 from exeunt._runtime.handlers import Handler, Kind
 from exeunt._runtime.mailbox import BoundedMailbox
+from exeunt._runtime.ref import Ref
 from exeunt._runtime.requests import Request
 from exeunt._runtime.signals import Signal
 from exeunt._runtime.spec import Spec
@@ -56,6 +57,10 @@ class PoolCell(Cell):
         self._working = 0
         self._paused = False
         self.done_waiting: asyncio.Event | None = None  # for the workers' turns, at its own exit
+
+    @property
+    def ref(self) -> Ref[Any]:
+        return Ref(self, self.ask_timeout)
 
     @property
     def ask_timeout(self) -> float | None:

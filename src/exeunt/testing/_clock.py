@@ -32,6 +32,11 @@ def virtual_loop(
     return loop
 
 
+def other_threads() -> set[threading.Thread]:
+    """All but those of a loop's default executor, which stay on when they have no work."""
+    return {t for t in threading.enumerate() if not t.name.startswith(("asyncio_", "uvloop_"))}
+
+
 class _Timer(asyncio.TimerHandle):
     __slots__ = ("call",)
 
@@ -58,6 +63,7 @@ class _Clock:
         self._seen_threads: set[threading.Thread] = set()
         self._executing: set[asyncio.Future[Any]] = set()
         self._patience = _PATIENCE
+        self._stirred = False  # a thread has left the loop something that it may not have read
         self._call_soon_threadsafe = loop.call_soon_threadsafe
         self._run_in_executor = loop.run_in_executor
         vars(loop).update(
@@ -97,6 +103,7 @@ class _Clock:
 
     def _from_thread(self, *args: Any, context: Context | None = None) -> asyncio.Handle:
         self._patience = _PATIENCE
+        self._stirred = True
         return self._call_soon_threadsafe(*args, context=context)
 
     def _execute(self, *args: Any) -> asyncio.Future[Any]:
@@ -113,7 +120,11 @@ class _Clock:
         if not timers:
             return
         when = timers[0][0]
-        if self._threads_at_work() and self._patience > 0:
+        at_work = self._threads_at_work()
+        if self._stirred:  # read second: a thread that has ended by now has set it by now
+            self._stirred = False
+            when = self._now
+        elif at_work and self._patience > 0:
             time.sleep(_POLL)
             self._patience -= _POLL
             when = min(when, self._now + _POLL)
@@ -124,11 +135,7 @@ class _Clock:
         self._lull.watch()
 
     def _threads_at_work(self) -> bool:
-        # The default executor's threads stay on when idle, so its work is counted instead.
-        threads = {t for t in threading.enumerate() if not t.name.startswith("asyncio_")}
-        threads -= self._known_threads
+        threads = other_threads() - self._known_threads
         if threads != self._seen_threads:
-            # One that has just ended may have left something for the loop to read.
             self._seen_threads, self._patience = threads, _PATIENCE
-            return True
         return bool(threads or self._executing)

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from exeunt import ShutdownIncomplete, System
-from exeunt.testing._clock import virtual_loop
+from exeunt.testing._clock import other_threads, virtual_loop
 from exeunt.testing._recorder import Recorder
 
 _THREAD_GRACE = 1.0
@@ -53,11 +53,10 @@ class _Harness:
             for task in tasks:
                 task.cancel()
             self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-        for thread in set(threading.enumerate()) - self._threads:
-            if not thread.name.startswith("asyncio_"):  # the loop's own, which ends with it
-                thread.join(_THREAD_GRACE)
-                if thread.is_alive():
-                    problems.append(f"A thread was left running: {thread.name}")
+        for thread in other_threads() - self._threads:
+            thread.join(_THREAD_GRACE)
+            if thread.is_alive():
+                problems.append(f"A thread was left running: {thread.name}")
         return problems
 
 

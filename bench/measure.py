@@ -1,0 +1,60 @@
+"""How the benchmarks measure, and how they report."""
+
+import asyncio
+import gc
+import json
+import subprocess
+import sys
+import time
+import tracemalloc
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def on_stock_loop(main: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        return runner.run(main)
+
+
+async def _between_yields(workload: AsyncIterator[None], gauge: Callable[[], float]) -> float:
+    await anext(workload)
+    gc.collect()
+    before = gauge()
+    await anext(workload)
+    used = gauge() - before
+    await anext(workload, None)
+    return used
+
+
+def cpu_seconds(workload: AsyncIterator[None]) -> float:
+    """CPU time of the whole process, all threads, with the garbage collector on."""
+    return on_stock_loop(_between_yields(workload, time.process_time))
+
+
+def bytes_kept(workload: AsyncIterator[None]) -> float:
+    """Growth of the Python heap, once garbage has been collected."""
+
+    def heap() -> float:
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        return on_stock_loop(_between_yields(workload, heap))
+    finally:
+        tracemalloc.stop()
+
+
+def in_fresh_process(module: str, *arguments: str) -> Any:
+    """Run a module that prints JSON, so that one measurement's heap cannot weigh on the next."""
+    command = [sys.executable, "-m", module, *arguments]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print(flush=True)

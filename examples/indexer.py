@@ -1,0 +1,148 @@
+"""A supervised pool indexes the definitions in a folder of Python files.
+
+    python examples/indexer.py [FOLDER]      # by default, the standard library
+
+The workers catch nothing. One that meets a broken file crashes, and some are killed in mid-file
+on purpose. The pool replaces them, and the caller learns from each failed request what to do.
+"""
+
+import ast
+import asyncio
+import logging
+import sys
+import sysconfig
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from exeunt import Actor, ActorStopped, Killed, Panic, Pool, Ref, Supervisor, System
+from exeunt.events import ActorExited, Event
+
+WORKERS = 4
+KILLS = 5
+SKIPPED_FOLDERS = {"site-packages", "test", "__pycache__", ".venv", ".git"}
+BROKEN_FILES = {
+    "unclosed.py": b"def half(:\n",
+    "python2.py": b"print 'hello'\n",
+    "latin1.py": b"name = '\xe9'\n",
+}
+
+Definitions = list[tuple[int, str]]
+
+
+def definitions(source: bytes, path: Path) -> Definitions:
+    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    nodes = ast.walk(ast.parse(source, path.name))
+    return sorted((node.lineno, node.name) for node in nodes if isinstance(node, kinds))
+
+
+class Parser(Actor):
+    ask_timeout = 60
+
+    async def parse(self, path: Path, saboteur: "Ref[Saboteur] | None") -> Definitions:
+        source = await self.ctx.run_in_thread(path.read_bytes)
+        if saboteur:
+            await saboteur.ask(Saboteur.strike, self.ctx.ref)
+        return definitions(source, path)
+
+
+class Saboteur(Actor):
+    def strike(self, victim: Ref[Parser]) -> None:
+        victim.kill()
+
+
+async def index_with_actors(
+    paths: list[Path], advance: Callable[[int], None]
+) -> tuple[dict[Path, Definitions], list[str]]:
+    """The index, and a report of how it was made."""
+    index: dict[Path, Definitions] = {}
+    failures: list[str] = []
+    exits: list[ActorExited] = []
+    doomed = set(paths[:: max(1, len(paths) // KILLS)][:KILLS])
+
+    def note_exit(event: Event) -> None:
+        if isinstance(event, ActorExited) and event.reason.is_abnormal:
+            exits.append(event)
+
+    async def index_files(files: Iterator[Path]) -> None:
+        for path in files:
+            strike = path in doomed
+            while path not in index:
+                try:
+                    index[path] = await parsers.ask(
+                        Parser.parse, path, saboteur if strike else None
+                    )
+                except ActorStopped as error:
+                    if isinstance(error.reason, Panic):  # the file is at fault
+                        failures.append(f"  {path.name!r}: {error.reason.type_name}")
+                        break
+                    if error.reason != Killed():
+                        raise
+                    strike = False  # the worker was unlucky, so try again
+            advance(1)
+
+    async with System() as system:
+        system.subscribe(note_exit)
+        pool = Pool.spec(Parser.spec(), size=WORKERS, max_restarts=None)
+        tree = Supervisor.spec(
+            Saboteur.spec().options(name="saboteur"), pool.options(name="parsers")
+        )
+        await system.spawn(tree.options(name="indexer"))
+        parsers, saboteur = system.address("parsers", Parser), system.whereis("saboteur", Saboteur)
+        files = iter(paths)
+        await asyncio.gather(*(index_files(files) for _ in range(2 * WORKERS)))
+        snapshot = system.snapshot()
+
+    ends = Counter(type(event.reason) for event in exits)
+    return index, [
+        f"\nThe tree:\n{snapshot}",
+        f"\nWhy actors ended ({ends[Panic]} panics, {ends[Killed]} kills):",
+        *(f"  {event.ref.explain()}" for event in exits),
+        f"\nFiles that could not be indexed ({len(failures)}):",
+        *sorted(failures),
+    ]
+
+
+def index_in_sequence(paths: list[Path]) -> dict[Path, Definitions]:
+    index = {}
+    for path in paths:
+        try:
+            index[path] = definitions(path.read_bytes(), path)
+        except Exception:
+            continue
+    return index
+
+
+@click.command()
+@click.argument(
+    "folder",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=sysconfig.get_path("stdlib"),
+)
+def main(folder: Path) -> None:
+    """Index the functions and classes in FOLDER, through crashes and kills."""
+    logging.disable()  # the report at the end tells of every exit
+    warnings.simplefilter("ignore")  # about the files being parsed
+    found = sorted(folder.rglob("*.py"))
+    paths = [path for path in found if not SKIPPED_FOLDERS & set(path.relative_to(folder).parts)]
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, (name, source) in enumerate(BROKEN_FILES.items(), 1):
+            Path(scratch, name).write_bytes(source)
+            paths.insert(len(paths) * number // 4, Path(scratch, name))
+        with click.progressbar(length=len(paths), label="Indexing", show_pos=True) as bar:
+            index, report = asyncio.run(index_with_actors(paths, bar.update))
+        click.echo("\n".join(report))
+        if index != index_in_sequence(paths):
+            sys.exit("\nThe index differs from a sequential one.")
+    count = sum(map(len, index.values()))
+    click.echo(
+        f"\n{count:,} definitions in {len(index):,} files. The index equals a sequential one."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Every test that uses `system` runs on asyncio and on uvloop, in virtual time unless marked."""
+
+import asyncio
+import sys
+from functools import partial
+
+import pytest
+
+from exeunt.testing import virtual_loop
+
+LOOPS = {"asyncio": asyncio.new_event_loop}
+if sys.platform != "win32":
+    import uvloop
+
+    LOOPS["uvloop"] = uvloop.new_event_loop
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_time: run on the loop's own clock")
+
+
+@pytest.fixture(params=LOOPS)
+def loop_name(request):
+    return request.param
+
+
+@pytest.fixture
+def actor_loop_factory(request, loop_name):
+    factory = LOOPS[loop_name]
+    real = request.node.get_closest_marker("real_time")
+    return factory if real else partial(virtual_loop, factory)
+
+
+@pytest.fixture
+def system(actor_system):
+    return actor_system
+
+
+@pytest.fixture
+def events(actor_events):
+    return actor_events
+
+
+@pytest.fixture
+def boom(actor_events):
+    """Declares that the test's actors may panic with `Boom`."""
+    from tests.probe import Boom
+
+    actor_events.expect_panic(Boom)

@@ -1,0 +1,131 @@
+import asyncio
+
+import pytest
+
+from exeunt import AskTimeout, Killed, Normal, Pool, Shutdown, StartError, Supervisor
+from exeunt.events import DeadLetter
+from exeunt.testing import idle
+from tests.probe import Probe, block, explode, forever, now, pending, stopped
+
+
+def nap(seconds):
+    async def nap(self):
+        await asyncio.sleep(seconds)
+        self.log.append(now())
+        return self.ctx.ref
+
+    return nap
+
+
+async def test_each_message_goes_to_an_idle_worker(system):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=2))
+    slow, *quick = await asyncio.gather(*(pool.ask(Probe.wait, nap(s)) for s in (4, 1, 1, 1, 1)))
+    assert now() == 4 and len(set(quick)) == 1 and slow not in quick
+
+
+async def test_a_crash_fails_one_request_and_the_backlog_waits_for_the_replacement(system, boom):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=1))
+    crashed, after = pool.ask(Probe.crash), pool.ask(Probe.note, 1)
+    assert (await stopped(crashed)).may_have_run
+    assert await after == 1
+
+
+async def test_a_worker_is_busy_until_its_turn_ends_whatever_becomes_of_the_reply(system):
+    log = []
+    pool = await system.spawn(Pool.spec(Probe.spec(log), size=2))
+    deferred = await pending(pool.ask(Probe.do, lambda self: self.ctx.defer()))
+    with pytest.raises(AskTimeout):
+        await pool.with_timeout(1).ask(Probe.wait, nap(4))
+    await asyncio.gather(*(pool.ask(Probe.wait, nap(1)) for _ in "ab"))
+    assert log == [2, 3]
+    deferred.cancel()
+
+
+async def test_the_pool_has_the_workers_deadline_and_its_own_mailbox(system, events):
+    log = []
+    pool = await system.spawn(Pool.spec(Probe.spec(log), size=1).options(mailbox=1))
+    gate = await block(pool)
+    with pytest.raises(AskTimeout, match=r"in 5 s.*Probe.ask_timeout"):
+        await pool.ask(Probe.note, "late")
+    assert [pool.tell(Probe.note, n) for n in (1, 2)] == [True, False]
+    waiting = await pending(pool.send(Probe.note, 3))
+    gate.set()
+    await waiting
+    await idle()
+    assert log == [1, 3] and len(events.of(DeadLetter)) == 1
+    with pytest.raises(TypeError, match="no handler children"):
+        pool.ask(Supervisor.children)
+
+
+@pytest.mark.parametrize(("how", "done"), [("drain", [10, 10, 20]), ("stop", [10, 10])])
+async def test_running_turns_finish_and_only_a_drain_handles_the_backlog(system, how, done):
+    log = []
+    pool = await system.spawn(Pool.spec(Probe.spec(log), size=2))
+    for _ in range(3):
+        pool.tell(Probe.wait, nap(10))
+    await idle()
+    ending = getattr(pool, how)()
+    late = pool.with_timeout(None).ask(Probe.note, "late")
+    assert await ending == (await stopped(late)).reason == Normal()
+    assert log == [*done, *[("stop", Shutdown())] * 2]
+
+
+async def test_a_shutdown_handles_the_backlog_through_a_crash(system, boom):
+    log = []
+    pool = await system.spawn(Pool.spec(Probe.spec(log), size=1))
+    pool.tell(Probe.crash)
+    pool.tell(Probe.note, "after")
+    await system.shutdown()
+    assert log[1:] == ["after", ("stop", Shutdown())]
+
+
+@pytest.mark.parametrize(
+    ("backlog", "stop_first", "at"), [(0, False, 5), (1, False, 10), (0, True, 5)]
+)
+async def test_a_hung_worker_cannot_hold_up_a_shutdown(system, backlog, stop_first, at):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=1))
+    hung = pool.with_timeout(None).ask(Probe.wait, forever)
+    for _ in range(backlog):
+        pool.tell(Probe.note, 1)
+    await idle()
+    if stop_first:
+        await pending(pool.stop())
+    await system.shutdown()
+    assert ((await stopped(hung)).reason, now()) == (Killed(), at)
+
+
+async def test_it_gives_up_like_any_supervisor_and_fails_its_backlog(system, boom):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=1, max_restarts=0))
+    pool.tell(Probe.crash)
+    assert (await stopped(pool.ask(Probe.note, 1))).reason == Shutdown("max_restarts")
+
+
+async def test_it_ends_with_its_last_temporary_worker(system):
+    pool = await system.spawn(Pool.spec(Probe.spec().options(restart="temporary"), size=2))
+    for _ in range(2):
+        pool.tell(Probe.do, lambda self: self.ctx.stop())
+    assert await pool.wait_exit() == Shutdown("no_workers")
+
+
+async def test_a_worker_that_fails_to_start_fails_the_pool(system, boom):
+    log = []
+    spec = Probe.spec(log, lambda self: explode() if log else log.append("first"))
+    with pytest.raises(StartError) as caught:
+        await system.spawn(Pool.spec(spec, size=3))
+    assert caught.value.reason == Shutdown("failed_to_start_child")
+    assert log == ["first", ("stop", Shutdown())]
+
+
+async def test_messages_sent_during_its_start_and_its_restart_are_handled(system):
+    pool = Pool.spec(Probe.spec(start=lambda self: asyncio.sleep(1)), size=2).options(name="pool")
+    system.spawn(Supervisor.spec(pool))
+    await idle()
+    address = system.address("pool", Probe)
+    assert await address.ask(Probe.note, 1) == 1
+    await system.whereis("pool", Probe).kill()
+    assert (await address.ask(Probe.note, 2), now()) == (2, 4)
+
+
+async def test_a_pool_of_pools(system):
+    pool = await system.spawn(Pool.spec(Pool.spec(Probe.spec(), size=2), size=2))
+    assert await asyncio.gather(*(pool.ask(Probe.note, n) for n in range(9))) == list(range(9))
