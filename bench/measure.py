@@ -47,6 +47,16 @@ def bytes_kept(workload: AsyncIterator[None]) -> float:
         tracemalloc.stop()
 
 
+def blocks_kept(workload: AsyncIterator[None]) -> float:
+    """Growth in the number of allocated objects. Unlike `bytes_kept`, it slows nothing down."""
+
+    def blocks() -> float:
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    return on_stock_loop(_between_yields(workload, blocks))
+
+
 def in_fresh_process(module: str, *arguments: str) -> Any:
     """Run a module that prints JSON, so that one measurement's heap cannot weigh on the next."""
     command = [sys.executable, "-m", module, *arguments]

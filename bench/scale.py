@@ -11,8 +11,15 @@ from collections.abc import AsyncIterator, Callable
 from statistics import median
 from typing import Any
 
-from bench.contenders.exeunt import Counter, ask_async, ask_plain, tell
-from bench.measure import bytes_kept, cpu_seconds, in_fresh_process, on_stock_loop, print_table
+from bench.contenders.exeunt import Counter, ask_async, ask_plain
+from bench.measure import (
+    blocks_kept,
+    bytes_kept,
+    cpu_seconds,
+    in_fresh_process,
+    on_stock_loop,
+    print_table,
+)
 from exeunt import Actor, ActorStopped, DynamicSupervisor, Ref, Supervisor, System
 
 SMALL, LARGE = 10_000, 100_000
@@ -110,8 +117,8 @@ async def restarts(n: int) -> AsyncIterator[None]:
 
 
 def leak(name: str, n: int) -> float:
-    workloads = {"ask_plain": ask_plain, "ask_async": ask_async, "tell": tell, "restarts": restarts}
-    return bytes_kept(workloads[name](n))
+    workloads = {"ask_plain": ask_plain, "ask_async": ask_async, "restarts": restarts}
+    return blocks_kept(workloads[name](n))
 
 
 async def million() -> list[float]:
@@ -178,7 +185,7 @@ def main() -> None:
 
     rows = []
     for name, n in [("ask_plain", 10**6), ("ask_async", 10**6), ("restarts", 10**5)]:
-        kept = (f"{measured('leak', name, count) / 1000:,.0f} KB" for count in (n // 10, n))
+        kept = (f"{measured('leak', name, count):,}" for count in (n // 10, n))
         rows.append(
             [
                 f"{n:,} {name}".replace("ask_plain", "plain asks").replace(
@@ -187,7 +194,7 @@ def main() -> None:
                 *kept,
             ]
         )
-    print_table(["Heap growth", "After a tenth", "After all"], rows)
+    print_table(["Objects left allocated", "After a tenth", "After all"], rows)
 
     rows = []
     for how, handler in [

@@ -124,7 +124,7 @@ async def test_jobs_are_cancelled_when_the_running_turn_is_over_and_before_the_r
 
 async def test_a_task_given_as_a_job_is_cancelled_even_if_the_job_had_not_begun(system):
     task = asyncio.create_task(forever())
-    ref, _ = await probe(system, lambda self: (self.ctx.start_job(task), self.ctx.stop()) and None)
+    ref, _ = await probe(system, lambda self: (self.ctx.start_job(task), self.ctx.stop()))
     await ref.wait_settled()
     assert task.cancelled()
 

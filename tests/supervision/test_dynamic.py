@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from exeunt import ActorStuck, ChildError, DynamicSupervisor, Shutdown, StartError
+from exeunt import ActorStopped, ActorStuck, ChildError, DynamicSupervisor, Shutdown, StartError
 from exeunt.testing import idle
 from tests.probe import Probe, block, child_of, explode, now, pending, resist
 
@@ -93,3 +93,12 @@ async def test_a_child_that_is_still_starting_is_stopped_in_order(system, how):
     await idle()
     assert (log, now()) == ([("stop", Shutdown())], 1)
     assert len(system.snapshot()) == (how == "terminate")
+
+
+@pytest.mark.parametrize(("how", "outcome"), [("stop", type(None)), ("kill", ActorStopped)])
+async def test_a_terminate_under_way_is_answered_when_the_supervisor_ends(system, how, outcome):
+    supervisor = await system.spawn(DynamicSupervisor.spec())
+    child = await supervisor.ask(start_child, Probe.spec(stop=pause(1)))
+    leaving = await pending(supervisor.ask(terminate_child, child))
+    getattr(supervisor, how)()
+    assert type(*await asyncio.gather(leaving, return_exceptions=True)) is outcome

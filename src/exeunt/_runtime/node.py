@@ -46,7 +46,7 @@ class Node:
         self.subscribers = subscribers
         self.numbers = itertools.count(1)
         self.alarms = Alarms(self.loop, self.context)
-        self.scheduler = Scheduler(self)
+        self.scheduler: Scheduler = Scheduler(self)
         self.names = Names()
         self.root = Root(self)
         self.kills_in_transit: dict[Cell, float] = {}

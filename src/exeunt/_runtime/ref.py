@@ -101,10 +101,27 @@ class Recipient(Generic[A_co]):
             target.wake()
         return True
 
+    # mypy cannot see through the unions when a handler returns nothing but a Deferred.
+    @overload
+    def ask(
+        self,
+        method: Callable[Concatenate[A_co, P], Coroutine[Any, Any, Deferred[R]]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Reply[R]: ...
     @overload
     def ask(
         self,
         method: Callable[Concatenate[A_co, P], Coroutine[Any, Any, Deferred[R] | R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Reply[R]: ...
+    @overload
+    def ask(
+        self,
+        method: Callable[Concatenate[A_co, P], Deferred[R]],
         /,
         *args: P.args,
         **kwargs: P.kwargs,

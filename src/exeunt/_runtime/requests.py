@@ -17,6 +17,7 @@ from exeunt._runtime.text import seconds, show
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.handlers import Handler
+    from exeunt._runtime.node import Node
     from exeunt._runtime.ref import Target
 
 R = TypeVar("R")
@@ -40,7 +41,7 @@ class Request(Reply[Any]):
 
     def __init__(self, target: Target, name: str, timeout: float | None, is_send: bool) -> None:
         # Reply.__init__, in line: this is the hottest constructor.
-        self._node = target.node
+        self._node: Node = target.node
         self._outcome = []
         self._waiters = []
         self._drivers = None

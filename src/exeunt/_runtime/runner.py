@@ -142,7 +142,8 @@ class Runner:
         if cell.dead:
             cell.runner = None
             return _FINISHED
-        self._parked = parked = asyncio.Future(loop=cell.node.loop)
+        parked: asyncio.Future[None] = asyncio.Future(loop=cell.node.loop)
+        self._parked = parked
         parked._asyncio_future_blocking = True  # what awaiting it would do
         return parked
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from exeunt._rules.checks import check_count, check_reason
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
@@ -68,7 +68,9 @@ class DynamicSupervisor(Overseer):
     def terminate_child(self, id: Hashable, reason: ExitReason = SHUTDOWN) -> Deferred[None]:
         """Stop and forget a child, given by id or ref. Done when it has settled or is stuck."""
         check_reason(reason)
-        return cast("Deferred[None]", self.__brood.terminate(id, reason))
+        answer = self.ctx.defer()
+        self.__brood.terminate(id, reason, answer)
+        return answer
 
     @refuses
     def restart_child(self, id: Hashable) -> Ref[Any]:

@@ -70,18 +70,19 @@ class UnorderedBrood(Brood):
             kind: Any = "already_present" if restarting else "already_started"
             answer.fail(refusal(self.cell, holder.id, kind))
 
-    def terminate(self, key: Hashable, reason: ExitReason) -> Reply[None] | None:
+    def terminate(self, key: Hashable, reason: ExitReason, answer: Deferred[None]) -> None:
         child = self.find(key)
-        if child is None:
-            if isinstance(key, Ref) and not key.is_alive:
-                return None  # as in OTP: it may just have ended by itself
+        # As in OTP, a dead ref is no mistake: the child may just have ended by itself.
+        if child is None and not (isinstance(key, Ref) and not key.is_alive):
             raise refusal(self.cell, key, "not_found")
-        if child not in self._leaving:
+        if child is not None and child not in self._leaving:
             self._remove(child)
             child.shut_down(reason)
-        done: Reply[None] = Reply(self.cell.node)
-        self._when_over(child, done._finish, None)
-        return done
+        if child is None or child.cell is None:
+            answer.reply(None)
+        else:
+            # Not through the mailbox, which a supervisor that is stopping no longer reads.
+            Over(child.cell)._join(partial(answer.reply, None))
 
     def refuse(self, key: Hashable) -> Exception:
         """A child that is not running is forgotten, so none can be restarted or deleted."""
@@ -173,7 +174,11 @@ class UnorderedBrood(Brood):
     def _restart(self, child: Child) -> None:
         if self.allows_restart(child):
             child.ticket = ticket = object()
-            self._when_over(child, self._back_off, child, ticket, child.backoff())
+            go_on = partial(self.cell.remind, self._back_off, child, ticket, child.backoff())
+            if child.cell is None:
+                go_on()
+            else:
+                Over(child.cell)._join(go_on)
 
     def _back_off(self, child: Child, ticket: object, delay: float) -> None:
         if child.ticket is not ticket:
@@ -202,11 +207,3 @@ class UnorderedBrood(Brood):
     def _changed(self, child: Child) -> None:
         for again in self._waiting.pop(child, ()):
             again()
-
-    def _when_over(self, child: Child, then: Callable[..., object], *args: object) -> None:
-        """Queue `then` for when the child's actor has settled or is stuck."""
-        remind = partial(self.cell.remind, then, *args)
-        if child.cell is None:
-            remind()
-        else:
-            Over(child.cell)._join(remind)

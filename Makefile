@@ -1,0 +1,36 @@
+# Each target installs what it needs into $(VENV). For another Python:
+#   make test PYTHON=python3.13 VENV=.venv-3.13
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test check bench clean
+
+demo: $(VENV)/.exeunt
+	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q
+
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	@$(BIN)/python -m bench.speed
+	@$(BIN)/python -m bench.scale
+
+clean:
+	rm -rf $(VENV) .*_cache .hypothesis
+
+$(VENV)/.exeunt: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Exeunt needs Python 3.11 or newer. Set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -c requirements/dev.txt -e .
+	@touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.exeunt
+	$(BIN)/python -m pip install -q -r $<
+	@touch $@

@@ -1,0 +1,65 @@
+"""The examples and the code in the docs are run, so they cannot go stale."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A block of Python, and perhaps the block of text after it that shows what it prints.
+BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+BLOCKS = {
+    f"{page.name}-{number}": block
+    for page in PAGES
+    for number, block in enumerate(BLOCK.findall(page.read_text(encoding="utf-8")), 1)
+}
+EXAMPLES = {
+    "bank": ["3 of 10 transfers went through", "balances: 10 90"],
+    "blocking_script": ["[('to', 400), ('be', 200)]"],
+    "chat_room": ["blue hears: red has left: Normal()", "blue hears: green has left: Killed()"],
+    "exit_reasons": "Normal( Shutdown( Panic( Failure( Kill( Killed( NoProc( NoConnection(".split(),  # noqa: SIM905
+    "reconnecting_feed": [*(f"price {n}" for n in range(100, 109)), "ended with Shutdown()"],
+}
+
+
+def python(*arguments, cwd=ROOT):
+    command = [sys.executable, "-X", "utf8", "-W", "error", *arguments]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=cwd)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name):
+    lines = python(f"examples/{name}.py").splitlines()
+    assert [
+        want for want in EXAMPLES[name] if not any(line.startswith(want) for line in lines)
+    ] == []
+
+
+def test_the_demo(tmp_path):
+    for n in range(20):
+        (tmp_path / f"module{n}.py").write_text("class A:\n    def f(self): ...\n")
+    (tmp_path / "not_a_file.py").mkdir()
+    output = python("examples/indexer.py", tmp_path)
+    assert "(4 panics, 5 kills)" in output and "'not_a_file.py': IsADirectoryError" in output
+    assert output.endswith("40 definitions in 20 files. The index equals a sequential one.\n")
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_code_in_the_docs(name, tmp_path):
+    code, printed = BLOCKS[name]
+    (tmp_path / "test_it.py").write_text(code, encoding="utf-8")
+    if "def test_" in code:
+        assert " passed" in python("-m", "pytest", "-q", cwd=tmp_path)
+    else:
+        assert python("test_it.py", cwd=tmp_path) == printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

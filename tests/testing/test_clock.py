@@ -1,0 +1,57 @@
+import asyncio
+import socket
+import time
+
+import pytest
+
+from exeunt.events import ActorExited, ActorStarted
+from exeunt.testing import idle
+from tests.probe import now, probe
+
+
+async def test_time_jumps_from_timer_to_timer_in_order(actor_loop):
+    fired = []
+    for delay in (3600, 0.5, 60):
+        actor_loop.call_later(delay, lambda: fired.append(now()))
+    actor_loop.call_later(1, fired.append, "cancelled").cancel()
+    await asyncio.sleep(10**6)
+    assert fired == [0.5, 60, 3600]
+
+
+@pytest.mark.parametrize("clock", ["virtual", pytest.param("real", marks=pytest.mark.real_time)])
+async def test_idle_waits_for_all_that_can_run_and_for_no_timer(actor_loop, clock):
+    async def work():
+        for _ in range(1000):
+            await asyncio.sleep(0)
+        steps.append("worked")
+        await asyncio.sleep(100)
+        steps.append("slept")
+
+    steps = []
+    task = asyncio.create_task(work())
+    await asyncio.gather(idle(), idle())
+    assert steps == ["worked"]
+    task.cancel()
+    await idle()
+
+
+async def test_time_does_not_jump_over_a_thread_or_over_input_that_is_ready(actor_loop):
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    async with asyncio.timeout(30):
+        await asyncio.to_thread(time.sleep, 0.01)
+        with theirs:
+            theirs.send(b"line\n")
+            assert await reader.readline() == b"line\n"
+    writer.close()
+    await writer.wait_closed()
+
+
+async def test_the_recorder_returns_each_event_once_past_or_to_come(system, events):
+    (first, _), (second, _) = await probe(system), await probe(system)
+    assert [(await events.wait_for(ActorStarted)).ref for _ in "ab"] == [first, second]
+    for delay, ref in enumerate([first, second], 1):
+        asyncio.get_running_loop().call_later(delay, ref.stop)
+    assert (await events.wait_for(ActorExited, lambda event: event.ref == second)).ref == second
+    with pytest.raises(TimeoutError, match="No such ActorStarted in 60 s"):
+        await events.wait_for(ActorStarted)

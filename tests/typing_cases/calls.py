@@ -1,0 +1,114 @@
+"""Checked by mypy and pyright, never run. They must object to exactly the lines marked wrong."""
+
+from typing import Protocol, assert_type
+
+from exeunt import (
+    Actor,
+    Address,
+    ChildInfo,
+    Deferred,
+    Down,
+    DynamicSupervisor,
+    Exit,
+    ExitReason,
+    Job,
+    Pool,
+    Ref,
+    Reply,
+    Spec,
+    Supervisor,
+    System,
+    raises,
+)
+
+
+class Account(Actor):
+    ask_timeout = 10
+    trap_exit = True
+
+    def __init__(self, balance: int) -> None:
+        self.balance = balance
+
+    @raises(ValueError)
+    def withdraw(self, amount: int) -> int:
+        return amount
+
+    async def owner(self) -> str:
+        return ""
+
+    def later(self) -> Deferred[float]:
+        return self.ctx.defer()
+
+    async def later_still(self) -> Deferred[bytes]:
+        return self.ctx.defer()
+
+    def maybe_later(self) -> Deferred[int] | int:
+        return 1
+
+    def forward(self, other: "Ref[Account]") -> Reply[str]:
+        return other.ask(Account.owner)
+
+    async def on_start(self) -> None:
+        assert_type(await self.ctx.ref.ask(Account.withdraw, 1), int)
+        assert_type(await self.ctx.spawn(Account.spec(1)), Ref[Account])
+        assert_type(await self.ctx.run_in_thread(len, "abc"), int)
+        assert_type(self.ctx.start_job(self.owner(), self._named), Job[str])
+        self.ctx.tell_after(1, self.withdraw, 1)
+        self.ctx.tell_after(1, self.withdraw, "one")  # wrong
+
+    def on_stop(self, reason: ExitReason) -> None: ...
+    async def on_exit_signal(self, signal: Exit) -> None: ...
+    def on_down(self, notice: Down) -> None: ...
+    def _named(self, job: Job[str]) -> None: ...
+
+
+class Savings(Account): ...
+
+
+class Clock(Actor):
+    def tick(self) -> None: ...
+
+
+class Withdrawable(Protocol):
+    def withdraw(self, amount: int) -> int: ...
+
+
+async def use(system: System) -> None:
+    account = await system.spawn(Account.spec(100).options(name="account"))
+    assert_type(account, Ref[Account])
+    assert_type(await account.ask(Account.withdraw, 30), int)
+    assert_type(await account.ask(Account.owner), str)
+    assert_type(await account.ask(Account.later), float)
+    assert_type(await account.ask(Account.later_still), bytes)
+    assert_type(await account.ask(Account.maybe_later), int)
+    assert_type(await account.ask(Account.forward, account), str)
+    assert_type(account.with_timeout(1).ask(Account.withdraw, amount=1).result(), int)
+    assert_type(account.send(Account.withdraw, 1), Reply[None])
+    assert_type(await account.stop(), ExitReason)
+    assert_type(system.address("account", Account), Address[Account])
+    assert_type(Pool.spec(Account.spec(1), size=2), Spec[Account])
+
+    wide: Ref[Withdrawable] = await system.spawn(Savings.spec(1))
+    assert_type(await wide.ask(Withdrawable.withdraw, 1), int)
+    assert_type(system.whereis("account", Withdrawable), Ref[Withdrawable] | None)
+
+    supervisor = await system.spawn(Supervisor.spec(Account.spec(1), Clock.spec()))
+    assert_type(await supervisor.ask(Supervisor.children), list[ChildInfo])
+    assert_type(await supervisor.ask(Supervisor.start_child, Clock.spec()), Ref[Clock])
+    dynamic = await system.spawn(DynamicSupervisor.spec(max_children=2))
+    assert_type(await dynamic.ask(DynamicSupervisor.ensure_child, Clock.spec()), Ref[Clock])
+
+    await account.ask(Account.withdraw, "thirty")  # wrong
+    await account.ask(Account.withdraw)  # wrong
+    await account.ask(Clock.tick)  # wrong
+    account.tell(Account.withdraw, "thirty")  # wrong
+    account.tell(Clock.tick)  # wrong
+    await account.send(Clock.tick)  # wrong
+    system.address("account", Account).tell(Clock.tick)  # wrong
+    Account.spec("rich")  # wrong
+    Account.spec()  # wrong
+    Clock.spec(1)  # wrong
+    Clock.spec().options(restart="always")  # wrong
+    Supervisor.spec(Clock)  # wrong
+    Supervisor.spec(strategy="one_for_two")  # wrong
+    await system.spawn(Clock)  # wrong
