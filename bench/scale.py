@@ -145,7 +145,10 @@ async def lateness(how: str, handler: float) -> list[float]:
     async with System() as system:
         worker, counter = await system.spawn(Worker.spec()), await system.spawn(Counter.spec())
         task = asyncio.create_task(flood() if how == "asks" else asyncio.sleep(0))
-        if how != "asks":
+        if how == "crowd":
+            for _ in range(100):
+                (await system.spawn(Worker.spec())).tell(Worker.spin_async, handler)
+        elif how != "asks":
             worker.tell(Worker.spin if how == "plain" else Worker.spin_async, handler)
         gc.collect()
         delays = []
@@ -154,7 +157,8 @@ async def lateness(how: str, handler: float) -> list[float]:
             await asyncio.sleep(0.003)
             delays.append(max(0, time.perf_counter() - began - 0.003 - handler))
         task.cancel()
-        worker.kill()
+        for actor in system.snapshot():
+            actor.ref.kill()
     return [median(delays), max(delays)]
 
 
@@ -199,9 +203,11 @@ def main() -> None:
     rows = []
     for how, handler in [
         ("asks", 0),
+        ("crowd", 0),
         *((how, s) for how in ("plain", "async") for s in (0, 0.005, 0.02)),
     ]:
-        title = "a loop of asks" if how == "asks" else f"{how} handlers of {handler * 1000:g} ms"
+        titles = {"asks": "a loop of asks", "crowd": "100 busy async actors"}
+        title = titles.get(how, f"{how} handlers of {handler * 1000:g} ms")
         rows.append(
             [title, *(f"{late * 1000:.1f} ms" for late in measured("lateness", how, handler))]
         )

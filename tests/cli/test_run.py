@@ -114,3 +114,11 @@ def test_an_error_in_the_targets_own_code_keeps_its_traceback(tmp_path):
     (tmp_path / "app.py").write_text("import nowhere\n")
     status, _, err = run(f"{tmp_path / 'app.py'}:tree")
     assert status == 1 and 'app.py", line 1' in err and "'nowhere'" in err
+
+
+def test_a_root_that_is_killed_at_its_shutdown_timeout_is_logged_and_exits_0():
+    with started("trees:slow") as process:
+        until(process, "ready only")
+        process.terminate()
+        status, _, err = finish(process)
+    assert status == 0 and "killed ← the system gave up waiting after 0.1 s" in err

@@ -52,4 +52,5 @@ def echo(*arguments):
 
 
 done = Service.spec("only", "done")
+slow = Service.spec("only", "slow").options(shutdown_timeout=0.1)
 number = 7

@@ -1,10 +1,11 @@
 """Timers, jobs, threads and resources."""
 
 import asyncio
+import gc
 import sqlite3
 import sys
 import threading
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 import anyio
 import pytest
@@ -358,3 +359,35 @@ async def test_a_dead_actor_can_own_nothing_more(system):
     ):
         with pytest.raises(ActorStopped, match="can start nothing"):
             late()
+
+
+async def test_a_thread_that_a_plain_handler_returns_is_part_of_its_turn(system, events):
+    events.expect_panic(SystemExit)
+    ref, _ = await probe(system)
+    assert await ref.ask(Probe.do, lambda self: self.ctx.run_in_thread(len, "ab")) == 2
+    error = await stopped(ref.ask(Probe.do, lambda self: self.ctx.run_in_thread(sys.exit, 3)))
+    assert error.reason == Panic(SystemExit(3))
+
+
+async def test_the_error_of_a_thread_that_no_one_awaits_is_logged(system, caplog):
+    ref, _ = await probe(system, lambda self: [self.ctx.run_in_thread(explode)])
+    ref.stop()
+    await ref.wait_settled()
+    gc.collect()
+    assert "No one awaited the thread explode() of Probe#1, which raised Boom" in caplog.text
+
+
+async def test_each_cancel_cancels_a_job_once_more(system):
+    async def swallow_one():
+        with suppress(asyncio.CancelledError):
+            await forever()
+        await forever()
+
+    ref, log = await probe(system)
+    job = await ref.ask(Probe.do, lambda self: self.ctx.start_job(swallow_one(), self.note))
+    for _ in range(2):
+        await idle()
+        assert log == []
+        job.cancel()
+    await idle()
+    assert log == [job] and job.cancelled()

@@ -341,3 +341,32 @@ async def test_a_deferred_request_fails_at_the_death_point(system):
     error = await stopped(reply)
     assert (error.reason, error.may_have_run, log[0].reply(1)) == (Killed(), True, False)
     assert len(log) == 1
+
+
+async def test_a_deferred_cannot_answer_a_linked_caller_after_the_death_point(system):
+    (ref, log), (caller, jobs) = await probe(system), await probe(system, trap_exit=True)
+    await ref.ask(Probe.do, lambda self: self.ctx.on_release(lambda: log.append(log[0].reply(1))))
+    await link(caller, ref)
+    caller.tell(Probe.do, lambda self: self.ctx.start_job(ref.ask(Probe.do, keep), self.note))
+    await idle()
+    await ref.kill()
+    await idle()
+    assert log[1] is False and (await stopped(_result_of(jobs[-1]))).reason == Killed()
+
+
+async def test_r2_a_deadlock_leaves_the_start_that_it_awaited_as_it_was(system):
+    async def spawn(self):
+        start = self.ctx.spawn(Probe.spec(start=ask_parent).options(start_timeout=10))
+        await asyncio.sleep(1)
+        with pytest.raises(Deadlock):
+            await start
+        self.log.append(start)
+
+    async def ask_parent(self):
+        await parent.ask(Probe.note, 1)
+        await asyncio.sleep(3600)
+
+    parent, log = await probe(system)
+    await parent.ask(Probe.wait, spawn)
+    with pytest.raises(StartError, match="start_timeout"):
+        await log[0]

@@ -99,7 +99,7 @@ async def test_a_slow_release_is_cut_off_and_the_rest_still_run(system, events, 
 async def test_a_thread_that_outlasts_the_release_is_stuck(system, events):
     gate = threading.Event()
     ref, _ = await probe(
-        system, lambda self: self.ctx.run_in_thread(gate.wait), shutdown_timeout=0.05
+        system, lambda self: [self.ctx.run_in_thread(gate.wait)], shutdown_timeout=0.05
     )
     assert await ref.kill() == Killed()
     with pytest.raises(ActorStuck, match="the thread wait"):
@@ -147,3 +147,10 @@ async def test_a_shutdown_goes_on_past_a_stuck_actor_and_names_it(system):
     assert (caught.value.stuck, older.is_alive, now()) == ((ref,), False, 10)
     gate.set()
     assert await system.shutdown() is None
+
+
+async def test_an_infinite_timeout_is_none(system):
+    ref, _ = await probe(system, shutdown_timeout=float("inf"))
+    gate = await block(ref, resist)
+    assert (await ref.kill(), now()) == (Killed(), 5)
+    gate.set()

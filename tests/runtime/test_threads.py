@@ -20,7 +20,7 @@ from exeunt import (
     ShutdownIncomplete,
     System,
 )
-from tests.probe import Probe, block, link, probe
+from tests.probe import Declared, Probe, block, link, probe, stopped
 
 pytestmark = pytest.mark.real_time
 
@@ -157,3 +157,28 @@ def test_leaving_the_block_does_not_hang_on_a_blocked_thread():
         gate = hold_the_thread(ref)
     assert caught.value.stuck == (ref,)
     gate.set()
+
+
+def test_an_address_that_had_no_holder_when_it_was_used_finds_the_real_handler():
+    def refuse(self):
+        raise Declared
+
+    with System() as system:
+        gate = hold_the_thread(system.spawn(Probe.spec()).result())
+        system.spawn(Probe.spec().options(name="a"))
+        reply = system.address("a", Probe).ask(Probe.do, refuse)
+        gate.set()
+        with pytest.raises(Declared):
+            reply.result()
+
+
+def test_a_ref_outlives_its_loop():
+    async def first():
+        async with System() as system:
+            return await system.spawn(Probe.spec())
+
+    async def second():
+        return await ref.wait_exit(), (await stopped(ref.ask(Probe.note, 1))).reason
+
+    ref = asyncio.run(first())
+    assert asyncio.run(second()) == (Shutdown(), NoProc())

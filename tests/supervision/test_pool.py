@@ -129,3 +129,25 @@ async def test_messages_sent_during_its_start_and_its_restart_are_handled(system
 async def test_a_pool_of_pools(system):
     pool = await system.spawn(Pool.spec(Pool.spec(Probe.spec(), size=2), size=2))
     assert await asyncio.gather(*(pool.ask(Probe.note, n) for n in range(9))) == list(range(9))
+
+
+async def test_a_hung_worker_cannot_keep_it_from_giving_up(system, boom):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=2, max_restarts=0))
+    pool.tell(Probe.wait, forever)
+    pool.tell(Probe.crash)
+    assert (await pool.wait_exit(), now()) == (Shutdown("max_restarts"), 5)
+
+
+async def test_a_worker_in_a_turn_of_its_own_is_not_idle(system):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=2))
+    gate = await block(system.snapshot()[1].ref)
+    assert (await pool.ask(Probe.note, 1), await pool.ask(Probe.note, 2), now()) == (1, 2, 0)
+    gate.set()
+
+
+async def test_workers_that_die_idle_are_forgotten(system):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=1, max_restarts=None))
+    for _ in range(5):
+        await system.snapshot()[1].ref.kill()
+        await idle()
+    assert len(pool._target._idle) == 1

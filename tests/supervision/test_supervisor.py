@@ -307,3 +307,15 @@ async def test_a_supervisor_that_is_killed_in_its_start_leaves_nothing(system):
     with pytest.raises(StartError):
         await spawn
     assert not system.snapshot() and now() == 6
+
+
+async def test_v3_a_dead_child_settles_before_the_next_is_stopped(system):
+    children = [
+        named("db", stop=lambda self: at.append(now())),
+        named("api", backoff=Backoff(9, 9)),
+    ]
+    at, supervisor = [], await system.spawn(Supervisor.spec(*children))
+    await child_of(system.whereis("api", Probe), stop=lambda self: asyncio.sleep(2))
+    await kill(system, "api")
+    await supervisor.stop()
+    assert at == [2]

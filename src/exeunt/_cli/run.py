@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import click
 
-from exeunt import ActorStuck, ShutdownIncomplete, StartError, System
+from exeunt import ActorStuck, Killed, ShutdownIncomplete, StartError, System
 from exeunt._cli.target import load
 from exeunt._rules.reasons import gave_up
 from exeunt._runtime.running import run_tree
@@ -44,12 +44,14 @@ def run(log_level: str, target: str, arguments: tuple[str, ...]) -> None:
     system = System()
     system.subscribe(_log_event)
     try:
-        root = run_tree(system, spec)
+        root, signals = run_tree(system, spec)
     except (StartError, ShutdownIncomplete, ActorStuck) as error:
         raise click.ClickException(str(error)) from None
     finally:
         _exit_in_time()
     reason = root.exit_reason
+    if signals == 1 and reason == Killed():
+        return  # the kill at its shutdown_timeout is part of an orderly shutdown, and was logged
     if reason is not None and (reason.is_abnormal or gave_up(reason)):
         raise click.ClickException(root.explain())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from itertools import dropwhile
 from typing import Literal, TypeVar
@@ -33,11 +33,11 @@ def restart_group(strategy: Strategy, children: Collection[Child], failed: Child
     return list(dropwhile(lambda child: child is not failed, children))
 
 
-def should_shut_down(auto_shutdown: AutoShutdown, significant: bool, rest: Iterable[bool]) -> bool:
-    """A child has ended for good. `rest` says, of each one still active, if it is significant."""
+def should_shut_down(auto_shutdown: AutoShutdown, significant: bool, others_left: bool) -> bool:
+    """A child has ended for good. `others_left` is whether a significant one is still active."""
     if auto_shutdown == "never" or not significant:
         return False
-    return auto_shutdown == "any_significant" or not any(rest)
+    return auto_shutdown == "any_significant" or not others_left
 
 
 class Intensity:

@@ -60,7 +60,10 @@ def of_panic(panic: Panic, where: str) -> Cause:
     error = panic.error
     if isinstance(error, Ended) and error._story:
         return Cause("panic in {}: {}", where, panic.type_name, earlier=error._story)
-    return Cause("panic in {}: {}", where, show(error))
+    if error is not None and len(error.args) <= 1:
+        return Cause("panic in {}: {}", where, show(error))
+    # With several arguments, as in OSError and SyntaxError, the message says more in less room.
+    return Cause("panic in {}: {}({})", where, panic.type_name, show(panic.message))
 
 
 def explain(cell: Cell) -> str:

@@ -16,7 +16,7 @@ from exeunt._runtime.belongings import Belongings
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.current import CURRENT
 from exeunt._runtime.events import DeadLetter
-from exeunt._runtime.handlers import Handler
+from exeunt._runtime.handlers import Handler, Kind
 from exeunt._runtime.mailbox import BoundedMailbox
 from exeunt._runtime.ref import Ref
 from exeunt._runtime.text import seconds
@@ -67,6 +67,7 @@ class Cell:
         "kind",
         "life",
         "mailbox",
+        "model",
         "node",
         "number",
         "owed",
@@ -88,7 +89,8 @@ class Cell:
         self.node = node
         self.number = next(node.numbers)
         self.kind = kind = spec._kind
-        self.handlers = kind.handlers
+        self.model = self.model_of(spec)  # whose messages it takes
+        self.handlers = self.model.handlers
         self.settings = settings = spec._settings
         self.actor: Any = None
         self.context: Context | None = node.actor_context.copy()
@@ -130,21 +132,25 @@ class Cell:
         self.edges: Edges[Cell, Monitor] | None = None
         self.belongings: Belongings | None = None
 
+    @staticmethod
+    def model_of(spec: Spec[Any]) -> Kind:
+        return spec._kind
+
     def __str__(self) -> str:
         return f"{self.settings.name or self.kind.cls.__name__}#{self.number}"
 
     @property
     def ref(self) -> Ref[Any]:
-        return Ref(self, self.kind.cls.ask_timeout)
+        return Ref(self, self.model.cls.ask_timeout)
 
     @property
     def ask_timeout(self) -> float | None:
-        timeout: float | None = self.kind.cls.ask_timeout
+        timeout: float | None = self.model.cls.ask_timeout
         return timeout
 
     @property
     def class_name(self) -> str:
-        return str(self.kind.cls.__name__)
+        return str(self.model.cls.__name__)
 
     @property
     def grace(self) -> float:
@@ -177,6 +183,10 @@ class Cell:
             return f"is {phase.name.lower()}"
         return f"has {queued} queued" if (queued := self.backlog_size()) else "is idle"
 
+    def in_turn(self) -> bool:
+        runner = self.runner
+        return self.node.scheduler.current is self or bool(runner and runner.turn is not None)
+
     def backlog_size(self) -> int:
         return len(self.mailbox or ())
 
@@ -199,7 +209,7 @@ class Cell:
     # The mailbox. `tell` and `ask` go round these where `express` lets them.
 
     def find(self, method: object) -> Handler:
-        return self.kind.find(method)
+        return self.model.find(method)
 
     def resolve(self) -> Cell:
         return self

@@ -101,7 +101,7 @@ class Errand:
         return None if expected else self.error
 
     def cancel(self) -> None:
-        if not self.cancelled and self._work is not None:
+        if self._canceller is None and self._work is not None:
             self.cancelled = True
             if self._begun:
                 self.task.cancel()

@@ -48,7 +48,10 @@ class Handler:
     def carrying(self, variables: Iterable[ContextVar[Any]]) -> Handler:
         """This handler, for one message that takes the sender's values of `variables` along."""
         missing = object()
-        carried = [(v, value) for v in variables if (value := v.get(missing)) is not missing]
+        pairs = [(v, value) for v in variables if (value := v.get(missing)) is not missing]
+        return self.with_values(pairs)
+
+    def with_values(self, carried: Iterable[tuple[ContextVar[Any], object]]) -> Handler:
         if not carried:
             return self
         handler = Handler(self.name, self.invoke, self.is_async, self.raises)

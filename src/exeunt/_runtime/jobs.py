@@ -51,7 +51,7 @@ class Job(Generic[T_co]):
         return value
 
     def cancel(self) -> None:
-        """Cancel the job. Its `then` still runs, once it has unwound."""
+        """Cancel the job, once for each call. Its `then` still runs, when it has unwound."""
         self._cell.node.call(self._errand.cancel)
 
     def cancelled(self) -> bool:

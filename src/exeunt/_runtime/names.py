@@ -104,18 +104,7 @@ class Hold:
 
     def deliver_to(self, cell: Cell) -> None:
         for message in self._close():
-            handler, args, kwargs, request = message
-            if cell.handlers is not self.last.handlers:  # an actor of another class took the name
-                try:
-                    own = cell.kind.named(handler.name)
-                except TypeError as error:
-                    self.route.discard(message, "dropped")
-                    if request is not None:
-                        request._fail(error)
-                    continue
-                if not handler.carried:
-                    message = (own, args, kwargs, request)
-            cell.admit(message, promised=True)
+            self.route.pass_to(cell, message, promised=True)
 
     def give_up(self) -> None:
         why = Cause("it was not restarted", earlier=causes.story(self.last))
@@ -196,11 +185,23 @@ class Route:
         if hold := self.node.names.holds.get(self.name):
             return hold.mailbox.offer(message, promised)
         if cell := self.resolve():
-            return cell.admit(message, promised)
+            return self.pass_to(cell, message, promised)
         self.discard(message, "dead")
         if message[3] is not None:
             delivery.fail(message[3], NO_PROC, Cause("no living actor has that name"))
         return False
+
+    def pass_to(self, cell: Cell, message: Message, promised: bool) -> bool:
+        """The sender may have looked the handler up in an earlier holder's class, or in none."""
+        handler, args, kwargs, request = message
+        try:
+            own = cell.model.named(handler.name)
+        except TypeError as error:
+            self.discard(message, "dropped")
+            if request is not None:
+                request._fail(error)
+            return False
+        return cell.admit((own.with_values(handler.carried), args, kwargs, request), promised)
 
     def discard(self, message: Message, why: delivery.Why) -> None:
         handler, args, kwargs, _ = message

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 Args = TypeVarTuple("Args")
 
+NO_THREAD = -1
+
 
 class Node:
     """Other threads may read a node, but they change it only through `call` and `post`."""
@@ -83,6 +85,7 @@ class Node:
     def close(self) -> None:
         """No actor is left. What is still posted only finds that out, so any thread can run it."""
         self._closed = True
+        self.thread = NO_THREAD
         while self._run_one():
             pass
 

@@ -35,6 +35,8 @@ class Later:
 
     __slots__ = ()
 
+    _holds_turn = False  # if true, returning it from a plain handler is awaiting it
+
 
 class Failed:
     """An outcome that is raised, not returned."""
@@ -123,6 +125,9 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     def _give_up(self) -> None:
         """The last waiter has left without the answer. Safe on any thread."""
 
+    def _deadlocked(self, error: Deadlock) -> None:
+        """A waiter is about to get `error` instead of the answer."""
+
     def _source(self) -> Cell | None:
         """The actor that the answer must come from."""
         return None
@@ -207,7 +212,9 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
             if cell is None or runner is None or runner.task is not asyncio.current_task():
                 runner = None
             elif cycle := _find_cycle(cell, self):
-                self._fail(Deadlock(cycle))
+                error = Deadlock(cycle)
+                self._deadlocked(error)
+                raise error
             else:
                 runner.waiting_on = self
             try:
@@ -253,13 +260,16 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
 
 
 def _wake(future: Future[None], thread: int) -> None:
-    if future.done():
-        return
     if thread == get_ident():
-        future.set_result(None)
+        _resolve(future)
     else:
         with suppress(RuntimeError):  # the waiter's loop has closed
-            future.get_loop().call_soon_threadsafe(_wake, future, thread)
+            future.get_loop().call_soon_threadsafe(_resolve, future)
+
+
+def _resolve(future: Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 def _find_cycle(waiter: Cell, reply: Reply[Any] | None) -> str | None:

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 from exeunt._runtime.current import CURRENT
-from exeunt._runtime.errors import AskTimeout
+from exeunt._runtime.errors import AskTimeout, Deadlock
 from exeunt._runtime.reply import Failed, Later, Reply
 from exeunt._runtime.text import seconds, show
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from exeunt._runtime.handlers import Handler
     from exeunt._runtime.node import Node
     from exeunt._runtime.ref import Target
+    from exeunt._runtime.scheduler import Scheduler
 
 R = TypeVar("R")
 
@@ -62,7 +63,8 @@ class Request(Reply[Any]):
             if mailbox is not None and len(mailbox) == 1:
                 message = mailbox[0]
                 if message[3] is self and message[0].quick:
-                    return self._node.scheduler.answer_now(cell, self)
+                    scheduler: Scheduler = self._node.scheduler
+                    return scheduler.answer_now(cell, self)
         return self._wait()
 
     def start_clock(self) -> None:
@@ -119,6 +121,10 @@ class Request(Reply[Any]):
 
     def _give_up(self) -> None:
         if self._fail(asyncio.CancelledError(f"{self._subject()} was given up on")):
+            self._node.call(self._withdrawn)
+
+    def _deadlocked(self, error: Deadlock) -> None:
+        if self._fail(error):
             self._node.call(self._withdrawn)
 
     def _source(self) -> Cell | None:
@@ -182,8 +188,9 @@ class Deferred(Later, Generic[R]):
     def _deliver(self) -> bool:
         delivered = False
         for request, cell in list(self._requests.items()):
-            delivered |= request._finish(self._outcome[0])
-            self._forget(request, cell)
+            if not cell.dead:  # or else it is to fail, though perhaps only at publication
+                delivered |= request._finish(self._outcome[0])
+                self._forget(request, cell)
         return delivered
 
     def _accept(self, cell: Cell, request: Request) -> None:

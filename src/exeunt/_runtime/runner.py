@@ -83,7 +83,8 @@ class Runner:
         scheduler = cell.node.scheduler
         thrown: BaseException | None = None
         while True:
-            until = perf_counter() + scheduler.slice
+            # While the loop is owed its turn, each task that is already awake gets one of its own.
+            until = perf_counter() + (0 if scheduler.resting else scheduler.slice)
             scheduler.current = cell
             self.is_waking = False
             awaited = self._advance(thrown, until)

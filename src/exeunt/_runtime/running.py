@@ -24,11 +24,15 @@ def run(spec: Spec[Any]) -> ExitReason:
     The first signal shuts it down in order, and the second kills it. Raises `StartError` if it
     fails to start, and `ShutdownIncomplete` if something is stuck.
     """
-    return run_tree(System(), spec).exit_reason or SHUTDOWN
+    root, _ = run_tree(System(), spec)
+    return root.exit_reason or SHUTDOWN
 
 
-def run_tree(system: System, spec: Spec[Any]) -> Ref[Any]:
-    """The actors get a thread of their own, so that a signal is heard whatever they are doing."""
+def run_tree(system: System, spec: Spec[Any]) -> tuple[Ref[Any], int]:
+    """Returns the root, and the number of signals that came.
+
+    The actors get a thread of their own, so that a signal is heard whatever they are doing.
+    """
     check_spec(spec)
     wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler
     signals = 0
@@ -51,7 +55,7 @@ def run_tree(system: System, spec: Spec[Any]) -> Ref[Any]:
     except StartError:
         if not signals:
             raise
-    return start.cell.ref
+    return start.cell.ref, signals
 
 
 def _woken(wake: SimpleQueue[None]) -> bool:

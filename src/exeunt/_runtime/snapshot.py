@@ -57,8 +57,7 @@ def take(roots: Iterable[Cell]) -> Snapshot:
 
 
 def _describe(cell: Cell, depth: int) -> ActorInfo:
-    parent, runner, turn, ward = cell.parent, cell.runner, cell.turn, cell.ward
-    in_turn = cell.node.scheduler.current is cell or (runner and runner.turn)
+    parent, turn, ward = cell.parent, cell.turn, cell.ward
     return ActorInfo(
         ref=cell.ref,
         name=cell.settings.name,
@@ -66,6 +65,6 @@ def _describe(cell: Cell, depth: int) -> ActorInfo:
         depth=depth,
         state="stuck" if cell.stuck else cell.life.phase.name.lower(),
         mailbox=cell.backlog_size(),
-        turn=turn.name if turn and in_turn else None,
+        turn=turn.name if turn and cell.in_turn() else None,
         restarts=ward.restarts if ward else 0,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from math import inf
 from typing import Any, Generic, Literal, TypeVar, final, get_args
 
 from exeunt._rules.checks import (
@@ -96,6 +97,8 @@ class Spec(Generic[A_co]):
         changes = {key: given[key] for key in _CHECKS if given[key] is not _UNCHANGED}
         for key, value in changes.items():
             _CHECKS[key](value)
+            if key.endswith("_timeout") and value == inf:
+                changes[key] = None
         return Spec(self._kind, self._args, self._kwargs, replace(self._settings, **changes))
 
     def __repr__(self) -> str:
@@ -106,6 +109,8 @@ class Spec(Generic[A_co]):
 def check_spec(spec: object) -> None:
     if isinstance(spec, Spec):
         return
+    if isinstance(spec, (list, tuple)):
+        raise TypeError("A list is not a spec. To pass several children, write spec(*children).")
     if hasattr(spec, "_exeunt_settings"):
         name = (spec if isinstance(spec, type) else type(spec)).__name__
         what = "a class" if isinstance(spec, type) else "an instance"

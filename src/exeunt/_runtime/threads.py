@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +44,7 @@ class Helper:
         self.call(function, *args).close()
 
     def call(self, function: Callable[..., object], *args: object) -> Reply[Any]:
-        reply = Call(self._cell.node)
+        reply = Call(self._cell, self._what)
         self._calls.put((function, args, reply))
         return reply
 
@@ -71,16 +70,9 @@ class Helper:
 
     def _returned(self, reply: Call, outcome: object) -> None:
         reply._finish(outcome)
-        if reply.unheeded and isinstance(outcome, Failed):
-            if self._cell.life.reason is not None:
-                causes.record_cleanup_failure(self._cell, causes.capture(outcome.error), self._what)
-            elif not isinstance(outcome.error, asyncio.CancelledError):
-                log.warning(
-                    "%s: %s raised %s, with no one waiting",
-                    str(self._cell),
-                    self._what,
-                    show(outcome.error),
-                )
+        if reply.given_up and isinstance(outcome, Failed) and self._cell.life.reason is not None:
+            reply.heeded = True
+            causes.record_cleanup_failure(self._cell, causes.capture(outcome.error), self._what)
 
     def _overdue(self) -> None:
         stack = thread_stack(self._thread.ident)
@@ -99,17 +91,29 @@ class Helper:
 class Call(Reply[Any]):
     """The reply to a call on a helper thread. The call goes on even if its waiter gives up."""
 
-    __slots__ = ("unheeded",)
+    __slots__ = ("_who", "given_up", "heeded")
 
-    def __init__(self, node: Any) -> None:
-        super().__init__(node)
-        self.unheeded = False
+    _holds_turn = True  # it is the actor's own code, so its errors are the turn's
+
+    def __init__(self, cell: Cell, what: str) -> None:
+        super().__init__(cell.node)
+        self._who = f"{what} of {cell}"
+        self.given_up = self.heeded = False
+
+    def result(self) -> Any:
+        self.heeded = True
+        return super().result()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self.heeded, self.given_up = True, False
+        return self._wait()
+
+    def __del__(self) -> None:
+        if not self.heeded and self._outcome and isinstance(outcome := self._outcome[0], Failed):
+            log.error("No one awaited %s, which raised %s", self._who, show(outcome.error))
 
     def _subject(self) -> str:
-        return "a thread's result"
-
-    def _attend(self) -> None:
-        self.unheeded = False
+        return self._who
 
     def _give_up(self) -> None:
-        self.unheeded = True
+        self.heeded, self.given_up = False, True

@@ -218,7 +218,9 @@ def _is_coroutine(result: object) -> bool:
     if kind is CoroutineType:
         return True
     # Compiled code has coroutine types of its own. A Reply is one too, but is forwarded.
-    return kind not in DATA and isinstance(result, Coroutine) and not isinstance(result, Later)
+    if isinstance(result, Later):
+        return result._holds_turn
+    return kind not in DATA and isinstance(result, Coroutine)
 
 
 def _unless_cancelled(cell: Cell, turn: Any) -> Turn | None:

@@ -64,6 +64,7 @@ class OrderedBrood(Brood):
     def __init__(self, ctx: Context[Any], plan: Plan) -> None:
         super().__init__(ctx, plan.max_restarts, plan.period)
         self._plan = plan
+        self._significant: set[Child] = set()  # those that are running or about to
         # Of forgotten children, the actors that a new child with the same id must wait for.
         self._lingering: dict[Hashable, Cell] = {}
 
@@ -125,10 +126,8 @@ class OrderedBrood(Brood):
         if child.should_restart(cell):
             return self._restart(child)
         self._retire(child)
-        rest = (
-            c.spec._settings.significant for c in self.children.values() if c.running or c.ticket
-        )
-        if should_shut_down(self._plan.auto_shutdown, child.spec._settings.significant, rest):
+        significant = child.spec._settings.significant
+        if should_shut_down(self._plan.auto_shutdown, significant, bool(self._significant)):
             self.end(SHUTDOWN, "shut down", Cause("a significant child ended", earlier=child.why))
         return None
 
@@ -141,7 +140,8 @@ class OrderedBrood(Brood):
             if child.spec._settings.restart != "temporary":
                 child.wanted, child.ticket = True, ticket
         for child in reversed(group):
-            await self._stop(child)
+            if child.running:  # as in OTP, they do not wait for the one that failed to settle
+                await self._stop(child)
             if child.ticket is not ticket:
                 self._retire(child)
         if delay := failed.backoff():
@@ -171,9 +171,9 @@ class OrderedBrood(Brood):
             await self._restart(child)
             return
         # It was terminated meanwhile, and with it went the restart of those after it.
-        for other in self.children.values():
+        for other in list(self.children.values()):
             if not other.running and other.ticket is None:
-                other.give_up()
+                self._retire(other)
 
     async def _launch(self, child: Child, *, replacing: bool = False) -> Ref[Any]:
         if not await self._await_predecessor(child):
@@ -184,6 +184,8 @@ class OrderedBrood(Brood):
         except START_ERRORS as error:
             child.failed_to_start(error)
             raise
+        if child.spec._settings.significant:
+            self._significant.add(child)
         return child.started(replacing=replacing)
 
     async def _await_predecessor(self, child: Child) -> bool:
@@ -195,12 +197,13 @@ class OrderedBrood(Brood):
         return False
 
     async def _stop(self, child: Child, reason: ExitReason = SHUTDOWN) -> None:
-        if child.running and child.cell is not None:
+        if child.cell is not None:
             child.shut_down(reason)
             await Over(child.cell)
 
     def _retire(self, child: Child) -> None:
         child.give_up()
+        self._significant.discard(child)
         if child.spec._settings.restart == "temporary":
             self._forget(child)
 

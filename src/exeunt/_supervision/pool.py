@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,7 +17,6 @@ from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.context import Context
 from exeunt._runtime.handlers import Handler, Kind
 from exeunt._runtime.mailbox import BoundedMailbox
-from exeunt._runtime.ref import Ref
 from exeunt._runtime.requests import Request
 from exeunt._runtime.signals import Signal
 from exeunt._runtime.spec import Spec
@@ -42,37 +41,26 @@ class PoolCell(Cell):
     Markers and signals wait in the backlog too, and so keep their place among the messages.
     """
 
-    __slots__ = ("_backlog", "_idle", "_model", "_paused", "_working", "done_waiting")
+    __slots__ = ("_backlog", "_idle", "_paused", "_worker", "_working", "done_waiting")
 
     def __init__(self, node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> None:
         super().__init__(node, spec, parent, ward)
-        self._model: Spec[Any] = spec._args[0]
-        while issubclass(self._model._kind.cls, Pool):
-            self._model = self._model._args[0]
-        self.handlers = self._model._kind.handlers
+        self._worker: Spec[Any] = spec._args[0]
+        while issubclass(self._worker._kind.cls, Pool):
+            self._worker = self._worker._args[0]
         self.mailbox, self.express = None, 0
         settings = self.settings
         self._backlog = BoundedMailbox(settings.mailbox or inf, settings.overflow, self.discard)
-        self._idle: deque[Cell] = deque()
+        self._idle: OrderedDict[Cell, None] = OrderedDict()
         self._working = 0
         self._paused = False
         self.done_waiting: asyncio.Event | None = None  # for the workers' turns, at its own exit
 
-    @property
-    def ref(self) -> Ref[Any]:
-        return Ref(self, self.ask_timeout)
-
-    @property
-    def ask_timeout(self) -> float | None:
-        timeout: float | None = self._model._kind.cls.ask_timeout
-        return timeout
-
-    @property
-    def class_name(self) -> str:
-        return str(self._model._kind.cls.__name__)
-
-    def find(self, method: object) -> Handler:
-        return self._model._kind.find(method)
+    @staticmethod
+    def model_of(spec: Spec[Any]) -> Kind:
+        worker: Spec[Any] = spec._args[0]
+        kind: Kind = worker._kind.cls._exeunt_cell.model_of(worker)
+        return kind
 
     def limit(self) -> BoundedMailbox:
         return self._backlog
@@ -101,8 +89,12 @@ class PoolCell(Cell):
         self._dispatch()
 
     def add_worker(self, worker: Cell) -> None:
-        self._idle.append(worker)
-        self._dispatch()
+        if not worker.dead:
+            self._idle[worker] = None
+            self._dispatch()
+
+    def remove_worker(self, worker: Cell) -> None:
+        self._idle.pop(worker, None)
 
     def resume(self) -> None:
         self._paused = False
@@ -114,11 +106,14 @@ class PoolCell(Cell):
             self.done_waiting = asyncio.Event()
             await self.done_waiting.wait()
 
-    def _limit_waiting(self, signal: Signal) -> None:
-        """A pool has no `shutdown_timeout` of its own, so its backlog gets that of a worker."""
+    def stop_waiting(self) -> None:
         self.done_waiting = self.done_waiting or asyncio.Event()
         self.done_waiting.set()
-        timeout = self._model._settings.shutdown_timeout
+
+    def _limit_waiting(self, signal: Signal) -> None:
+        """A pool has no `shutdown_timeout` of its own, so its backlog gets that of a worker."""
+        self.stop_waiting()
+        timeout = self._worker._settings.shutdown_timeout
         if timeout is not None:
             cause = Cause(
                 "stopped with {}, before its backlog was done", signal.reason, earlier=signal.cause
@@ -134,12 +129,14 @@ class PoolCell(Cell):
                 self.remind(self.resume)
             elif not idle:
                 return
-            elif (worker := idle.popleft()).life.phase is RUNNING:
-                self._hand(worker, backlog.popleft())
+            elif (worker := idle.popitem(last=False)[0]).life.phase is RUNNING:
+                # One that is in a turn of its own, such as a timer's, gets only the fence.
+                if not worker.in_turn():
+                    worker.admit(backlog.popleft(), promised=True)
+                self._fence(worker)
 
-    def _hand(self, worker: Cell, message: Message) -> None:
+    def _fence(self, worker: Cell) -> None:
         self._working += 1
-        worker.admit(message, promised=True)
         fence = Request(worker, _FENCE.name, None, False)
         fence.caller = None
         fence._join(partial(self.node.post, self._turn_over, worker))
@@ -162,6 +159,14 @@ class _Workers(UnorderedBrood):
     def child_ready(self, child: Child) -> None:
         assert child.cell is not None
         self.pool.add_worker(child.cell)
+
+    def child_exited(self, child: Child, cell: Cell) -> None:
+        self.pool.remove_worker(cell)
+        super().child_exited(child, cell)
+
+    def end(self, reason: ExitReason, what: str, why: Cause | None) -> None:
+        self.pool.stop_waiting()
+        super().end(reason, what, why)
 
     def child_gone(self, child: Child) -> None:
         if not self.children:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ class UnorderedBrood(Brood):
         super().__init__(ctx, max_restarts, period)
         self._max_children = max_children
         self._leaving: set[Child] = set()
-        self._waiting: dict[Child, list[Callable[[], object]]] = {}  # for it to start, or to go
+        self._waiting: dict[Child, list[tuple[Spec[Any], Deferred[Ref[Any]], bool]]] = {}
 
     def child_ready(self, child: Child) -> None:
         """A child has started, for the first time or again."""
@@ -63,8 +63,7 @@ class UnorderedBrood(Brood):
         elif share and cell is not None and holder.running and cell.life.phase is RUNNING:
             answer.reply(cell.ref)
         elif share or holder in self._leaving or (holder.running and cell and cell.dead):
-            again = partial(self._add_if_wanted, spec, answer, share)
-            self._waiting.setdefault(holder, []).append(again)
+            self._waiting.setdefault(holder, []).append((spec, answer, share))
         else:
             restarting = holder.wanted and not holder.running
             kind: Any = "already_present" if restarting else "already_started"
@@ -144,10 +143,6 @@ class UnorderedBrood(Brood):
             self.children[child.id] = child
             self._launch(child, answer)
 
-    def _add_if_wanted(self, spec: Spec[Any], answer: Deferred[Ref[Any]], share: bool) -> None:
-        if not answer._left:
-            self.add(spec, answer, share=share)
-
     def _launch(self, child: Child, answer: Deferred[Ref[Any]] | None) -> None:
         start = child.launch()
         start._join(partial(self.cell.remind, self._launched, child, start, answer))
@@ -161,6 +156,8 @@ class UnorderedBrood(Brood):
             self.child_ready(child)
             self._changed(child)
         elif answer is not None:
+            for _, rival, _ in self._waiting.pop(child, ()):
+                rival._settle(outcome)  # they would have shared the child, so they share this
             self._remove(child)
         else:
             child.failed_to_start(outcome.error)
@@ -205,5 +202,6 @@ class UnorderedBrood(Brood):
         self._changed(child)
 
     def _changed(self, child: Child) -> None:
-        for again in self._waiting.pop(child, ()):
-            again()
+        for spec, answer, share in self._waiting.pop(child, ()):
+            if not answer._left:
+                self.add(spec, answer, share=share)
