@@ -11,6 +11,7 @@ demo: $(VENV)/.exeunt
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q
+	$(BIN)/python -m tests.ray_cluster -m pytest -q -m ray
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,6 +30,7 @@ $(VENV)/.exeunt: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Exeunt needs Python 3.11 or newer. Set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -c requirements/dev.txt -e .
+	@$(BIN)/python -m compileall -q src  # as an install would; each worker process imports it
 	@touch $@
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.exeunt

@@ -15,10 +15,6 @@ if sys.platform != "win32":
     LOOPS["uvloop"] = uvloop.new_event_loop
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "real_time: run on the loop's own clock")
-
-
 @pytest.fixture(params=LOOPS)
 def loop_name(request):
     return request.param

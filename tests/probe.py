@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import suppress
 
-import pytest
-
 from exeunt import Actor, ActorStopped, raises
 from exeunt.testing import idle
 
@@ -103,9 +101,11 @@ async def monitor(ref, other):
 
 async def stopped(reply):
     """The `ActorStopped` that `reply` must fail with."""
-    with pytest.raises(ActorStopped) as caught:
-        await reply
-    return caught.value
+    try:
+        answer = await reply
+    except ActorStopped as error:
+        return error
+    raise AssertionError(f"It answered {answer!r}")
 
 
 async def pending(awaitable):

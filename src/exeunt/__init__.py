@@ -1,5 +1,7 @@
 """An actor runtime in which every ending is accounted for."""
 
+from exeunt._placement.process import OnProcess
+from exeunt._placement.thread import OnThread
 from exeunt._rules.reasons import (
     ExitReason,
     Failure,
@@ -26,6 +28,7 @@ from exeunt._runtime.errors import (
 from exeunt._runtime.jobs import Job
 from exeunt._runtime.names import Address
 from exeunt._runtime.notices import Down, Exit, Monitor
+from exeunt._runtime.processes import Process
 from exeunt._runtime.ref import Ref
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.requests import Deferred
@@ -65,8 +68,11 @@ __all__ = [
     "NoConnection",
     "NoProc",
     "Normal",
+    "OnProcess",
+    "OnThread",
     "Panic",
     "Pool",
+    "Process",
     "Ref",
     "Reply",
     "Shutdown",

@@ -13,7 +13,7 @@ Watch = TypeVar("Watch")
 
 
 class Edges(Generic[Peer, Watch]):
-    __slots__ = ("_made", "closed", "links", "watched_by", "watching")
+    __slots__ = ("_made", "_unlinking", "closed", "links", "watched_by", "watching")
 
     def __init__(self) -> None:
         # Links are numbered, so that the notice of one cannot pass for that of a later one.
@@ -22,6 +22,7 @@ class Edges(Generic[Peer, Watch]):
         self.watched_by: dict[Watch, None] = {}
         self.closed = False
         self._made = 0
+        self._unlinking: list[Peer] = []
 
     def link(self, peer: Peer) -> bool:
         """Add this end of a link, unless the actor is dead. Linking twice makes one link."""
@@ -31,6 +32,21 @@ class Edges(Generic[Peer, Watch]):
             self._made += 1
             self.links[peer] = self._made
         return True
+
+    def accept_link(self, peer: Peer) -> bool:
+        """`peer` has linked. If that crossed an unlink, the unlink will undo it there too."""
+        return not self.closed if peer in self._unlinking else self.link(peer)
+
+    def begin_unlink(self, peer: Peer) -> bool:
+        """Remove this end. If there was one, `peer` must be told, and will acknowledge."""
+        linked = self.unlink(peer)
+        if linked:
+            self._unlinking.append(peer)
+        return linked
+
+    def end_unlink(self, peer: Peer) -> None:
+        if peer in self._unlinking:
+            self._unlinking.remove(peer)
 
     def unlink(self, peer: Peer) -> bool:
         return self.links.pop(peer, None) is not None

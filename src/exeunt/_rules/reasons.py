@@ -125,6 +125,7 @@ NORMAL = Normal()
 SHUTDOWN = Shutdown()
 KILLED = Killed()
 NO_PROC = NoProc()
+NO_CONNECTION = NoConnection()
 GAVE_UP = Shutdown("max_restarts")
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from exeunt._runtime import causes
-from exeunt._runtime.causes import log
+from exeunt._runtime import causes, signals
+from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.errors import ActorStopped
 from exeunt._runtime.events import Stuck
 from exeunt._runtime.text import printable, seconds
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Gets the error that a context manager should see. An async one adds itself to `awaited`.
 Release = Callable[[ActorStopped | None], object]
+
+_SLOW_RELEASE = Cause("a release outlasted the grace")
 
 
 class Belongings:
@@ -60,10 +62,12 @@ class Belongings:
                 for thread in self.threads:
                     thread.start_grace()
                 return True
+            signals.lease(cell, cell.grace, _SLOW_RELEASE)
             try:
                 self.releases.pop()(self.rollback())
             except BaseException as error:
                 causes.record_cleanup_failure(cell, causes.capture(error), "a release")
+            signals.end_lease(cell)
         return False
 
     def report_stuck(self, work: object, what: str, stack: str) -> None:

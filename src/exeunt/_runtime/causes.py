@@ -40,6 +40,9 @@ class Cause:
         gap = f"({self.depth - _NEAREST_SHOWN - _ROOTS_SHOWN} more)"
         return " ← ".join([*self._steps(_NEAREST_SHOWN), gap, *self.roots._steps(_ROOTS_SHOWN)])
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuild, (self._steps(1)[0], self.earlier and str(self.earlier))
+
     def _steps(self, count: int) -> list[str]:
         steps: list[str] = []
         cause: Cause | None = self
@@ -48,6 +51,11 @@ class Cause:
             steps.append(cause.text.format(*shown))
             cause = cause.earlier
         return steps
+
+
+def _rebuild(text: str, earlier: str | None) -> Cause:
+    """A cause that has crossed to another process, where only its words matter."""
+    return Cause("{}", text, earlier=Cause("{}", earlier) if earlier else None)
 
 
 def story(cell: Cell) -> Cause | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, Protocol
+from threading import Lock, get_ident
+from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple
 
 from exeunt._rules import lifecycle
 from exeunt._rules.edges import Edges
@@ -17,7 +18,7 @@ from exeunt._runtime.causes import Cause
 from exeunt._runtime.current import CURRENT
 from exeunt._runtime.events import DeadLetter
 from exeunt._runtime.handlers import Handler, Kind
-from exeunt._runtime.mailbox import BoundedMailbox
+from exeunt._runtime.mailbox import BoundedMailbox, Limit
 from exeunt._runtime.ref import Ref
 from exeunt._runtime.text import seconds
 from exeunt._runtime.waits import Start
@@ -29,21 +30,27 @@ if TYPE_CHECKING:
     from exeunt._runtime.names import Hold
     from exeunt._runtime.node import Node
     from exeunt._runtime.notices import Monitor
+    from exeunt._runtime.placement import Packer
     from exeunt._runtime.requests import Request
     from exeunt._runtime.runner import Runner
     from exeunt._runtime.spec import Spec
+
+Args = TypeVarTuple("Args")
+
+_WATCHING = Lock()
 
 
 class Ward(Protocol):
     """A supervisor's record of a child. It hears of the exit in place of the parent's link."""
 
     restarts: int
-    holds: list[Hold] | None
+    wanted: bool  # if the child ends, it may be replaced
 
-    def successor(self) -> Ward | None:
-        """The record whose restart may bring this child back: its own, or an ancestor's."""
+    def keep(self, hold: Hold) -> None:
+        """Answer for `hold` until the child is back or given up. Safe on any thread."""
 
-    def exited(self, cell: Cell) -> None: ...
+    def exited(self, cell: Cell) -> None:
+        """Safe on any thread."""
 
 
 class Cell:
@@ -51,6 +58,8 @@ class Cell:
 
     __slots__ = (
         "actor",
+        "adopted",
+        "barred",
         "belongings",
         "busy",
         "calm",
@@ -61,16 +70,20 @@ class Cell:
         "dead",
         "edges",
         "express",
+        "followers",
         "handlers",
         "held",
         "kill_alarm",
         "kind",
+        "leased",
         "life",
         "mailbox",
         "model",
         "node",
         "number",
+        "origin",
         "owed",
+        "packer",
         "parent",
         "queued",
         "raised",
@@ -85,9 +98,13 @@ class Cell:
         "watchers",
     )
 
+    # A proxy leaves it to the real actor's node to log its exit, and may not be ours to announce.
+    logs = announces = True
+
     def __init__(self, node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> None:
         self.node = node
         self.number = next(node.numbers)
+        self.origin = node.origin
         self.kind = kind = spec._kind
         self.model = self.model_of(spec)  # whose messages it takes
         self.handlers = self.model.handlers
@@ -102,6 +119,7 @@ class Cell:
             self.mailbox = BoundedMailbox(settings.mailbox, settings.overflow, self.discard)
         simple = settings.mailbox is None and settings.turn_timeout is None and not node.propagate
         self.express = node.thread if simple else 0
+        self.packer: Packer | None = None
         self.queued = False  # it is in the scheduler's ready queue
         self.busy = False  # it is in a step or a turn, and will look for more work afterwards
         self.calm = False  # it is running and nothing is held: only the mailbox needs a look
@@ -114,6 +132,8 @@ class Cell:
         self.life: Life = NEW
         self.dead = False
         self.stuck = False
+        self.barred = settings.name is not None  # it may not start until it has its name
+        self.leased = False
         self.start: Start | None = Start(self, spec)  # until the start has succeeded
         self.trap: TrapExit = (
             kind.cls.trap_exit if settings.trap_exit is None else settings.trap_exit
@@ -127,7 +147,9 @@ class Cell:
 
         # Its relations.
         self.parent = parent
+        self.adopted = False  # it has outlived its parent, and passed to the system
         self.ward = ward
+        self.followers: list[Callable[[Cell], object]] | None = None  # proxies elsewhere
         self.children: dict[Cell, None] | None = None  # those that have not settled
         self.edges: Edges[Cell, Monitor] | None = None
         self.belongings: Belongings | None = None
@@ -137,7 +159,29 @@ class Cell:
         return spec._kind
 
     def __str__(self) -> str:
-        return f"{self.settings.name or self.kind.cls.__name__}#{self.number}"
+        place = self.origin.partition(":")[2]
+        return f"{self.settings.name or self.kind.cls.__name__}#{place}{self.number}"
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """The same for this actor in every process, and for no other."""
+        return self.origin, self.number
+
+    def do(self, operation: Callable[[Cell, *Args], object], *args: *Args) -> None:
+        """Apply `operation` to this actor, on its own node. Safe on any thread."""
+        if self.node.thread == get_ident():
+            operation(self, *args)
+        else:
+            self.node.post(operation, self, *args)
+
+    def begin(self) -> None:
+        """It has its parent and its name, and may start."""
+        self.wake()
+
+    def report(self) -> None:
+        """Tell the followers that its life has moved on."""
+        for follower in list(self.followers or ()):
+            follower(self)
 
     @property
     def ref(self) -> Ref[Any]:
@@ -192,13 +236,14 @@ class Cell:
 
     def watch(self, callback: Callable[[], object]) -> None:
         """Call `callback` at publication, whenever it is found stuck, and at settling."""
-        if self.watchers is None:
-            self.watchers = {}
-        self.watchers[callback] = None
+        with _WATCHING:  # not posted, since a blocked node's watchers must hear of just that
+            if self.watchers is None:
+                self.watchers = {}
+            self.watchers[callback] = None
 
     def unwatch(self, callback: Callable[[], object]) -> None:
-        if self.watchers is not None:
-            self.watchers.pop(callback, None)
+        if (watchers := self.watchers) is not None:
+            watchers.pop(callback, None)
 
     def owe(self, request: Request) -> None:
         """Keep a request to be failed at the death point, if nothing answers it first."""
@@ -217,11 +262,11 @@ class Cell:
     def is_open(self) -> bool:
         return not self.dead
 
-    def limit(self) -> BoundedMailbox | None:
+    def limit(self) -> Limit | None:
         return self.mailbox if isinstance(self.mailbox, BoundedMailbox) else None
 
     def admit(self, message: Message, promised: bool = False) -> bool:
-        """Take an ordinary message."""
+        """Take a message from a sender."""
         handler, args, kwargs, request = message
         if request is not None:
             request.target = self
@@ -231,7 +276,13 @@ class Cell:
                 late = Cause("it had already ended", earlier=causes.story(self))
                 delivery.fail(request, NO_PROC, late)
             return False
-        if (limit := self.limit()) is not None:
+        if type(args) is not tuple and self.packer is None:
+            opened = delivery.converted(self, message, delivery.unpack)
+            return opened is not None and self.admit(opened, promised)
+        if handler.invoke is not None:
+            self.enqueue(message)
+            return True
+        if isinstance(limit := self.limit(), BoundedMailbox):
             admitted = limit.offer(message, promised)
             self.wake()
             return admitted
@@ -251,7 +302,7 @@ class Cell:
 
     def remind(self, method: Callable[..., object], *args: object) -> None:
         """Queue a turn of the runtime's own making, such as a supervisor's reaction to an exit."""
-        Cell.enqueue(self, (Handler.like(method, method.__name__, method), args, None, None))
+        self.do(Cell.enqueue, (Handler.like(method, method.__name__, method), args, None, None))
 
     def take_backlog(self) -> list[Message]:
         mailbox, self.mailbox = self.mailbox, None
@@ -263,9 +314,9 @@ class Cell:
 
     def discard(self, message: Message, why: delivery.Why) -> None:
         if self.node.subscribers.active:
-            handler, args, kwargs, _ = message
+            handler, args, kwargs = delivery.contents(self, message)
             name = self.settings.name
-            self.node.emit(DeadLetter(self.ref, name, handler.name, why, args, kwargs or {}))
+            self.node.emit(DeadLetter(self.ref, name, handler.name, why, args, kwargs))
 
     def wake(self) -> None:
         """See to it that the cell gets a step."""

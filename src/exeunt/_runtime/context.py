@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+import os
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
+from subprocess import DEVNULL
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, final, overload
 
@@ -16,9 +18,11 @@ from exeunt._rules.signals import TrapExit
 from exeunt._runtime import causes, errands, jobs, links, resources, signals, spawning
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.errors import ActorStopped
+from exeunt._runtime.guarded import require_posix
 from exeunt._runtime.handlers import Handler
 from exeunt._runtime.jobs import Job
 from exeunt._runtime.notices import Down, Exit, Monitor
+from exeunt._runtime.processes import Argv, Process, Stream
 from exeunt._runtime.ref import Ref, cell_of
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.requests import Deferred
@@ -104,7 +108,7 @@ class Context(Generic[A_co]):
         check_reason(reason)
         cell, target = self._cell, cell_of(ref)
         cause = Cause("exit({}) from {}", reason, str(cell))
-        target.node.call(signals.receive, target, signals.Signal(cell, reason, cause))
+        target.do(signals.receive, signals.Signal(cell, reason, cause))
 
     def stop(self, reason: ExitReason = NORMAL) -> None:
         """End this actor once the running turn is over. The backlog is dropped; `on_stop` runs."""
@@ -177,6 +181,28 @@ class Context(Generic[A_co]):
         reply = helper.call(partial(function, *args, **kwargs))
         helper.dismiss()
         return reply
+
+    async def start_process(
+        self,
+        argv: Argv,
+        *,
+        stdin: Stream = DEVNULL,
+        stdout: Stream = None,
+        stderr: Stream = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Process:
+        """Run a command, never through a shell. It and its descendants end with this actor.
+
+        The streams are as in `subprocess`, so `PIPE` gives one to read or write.
+        """
+        require_posix("start_process")
+        if isinstance(argv, (str, bytes)) or not isinstance(argv, Sequence) or not argv:
+            raise TypeError(f"{show(argv)} is not a command. Give a list, such as ['ls', '-l'].")
+        streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+        process = Process(self._owning(RELEASING), argv, env, cwd=cwd, **streams)
+        await process._open()
+        return process
 
     @overload
     async def enter(self, context_manager: AbstractAsyncContextManager[T]) -> T: ...

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from exeunt._rules.reasons import ExitReason
-from exeunt._runtime.errors import ActorStopped
+from exeunt._runtime.causes import Cause, log
+from exeunt._runtime.errors import ActorStopped, ActorStuck
+from exeunt._runtime.placement import Parcel
+from exeunt._runtime.text import show
 
 if TYPE_CHECKING:
-    from exeunt._runtime.causes import Cause
-    from exeunt._runtime.handlers import Message
-    from exeunt._runtime.mailbox import BoundedMailbox
+    from exeunt._runtime.cell import Cell
+    from exeunt._runtime.handlers import Handler, Message
+    from exeunt._runtime.mailbox import Limit
     from exeunt._runtime.ref import Target
     from exeunt._runtime.requests import Request
 
@@ -20,19 +24,66 @@ Why = Literal["dead", "full", "dropped"]
 
 
 def deliver(target: Target, message: Message) -> bool:
-    """Offer `message` to `target`, from any thread. Returns what `tell` does."""
+    """Offer a new message to `target`, from any thread. Returns what `tell` does."""
     node = target.node
     handler, args, kwargs, request = message
     if node.propagate:
         message = (handler.carrying(node.propagate), args, kwargs, request)
+    if (packer := target.packer) is not None:
+        message = packer(message)  # on the sender's stack, so that a failure is the sender's
     if node.thread == get_ident():
         return _arrive(target, message, None, False)
-
     if request is not None and request.timeout is not None:
         request.expires = monotonic() + request.timeout
+    return _post(target, message, False)
+
+
+def pass_on(cell: Cell, message: Message, promised: bool) -> bool:
+    """Offer `cell` a message that a pool, an address or a channel has had."""
+    if cell.node.thread == get_ident():
+        return cell.admit(message, promised)
+    if message[3] is not None:
+        message[3].target = cell
+    return _post(cell, message, promised)
+
+
+def unpack(cell: Cell, message: Message) -> Message:
+    parcel = message[1]
+    return parcel.open(cell.node.hub, message) if isinstance(parcel, Parcel) else message
+
+
+def converted(
+    cell: Cell, message: Message, convert: Callable[[Cell, Message], Message]
+) -> Message | None:
+    """Pack or unpack a message whose sender has moved on. A failure hurts no actor."""
+    try:
+        return convert(cell, message)
+    except BaseException as error:
+        cell.discard(message, "dropped")
+        if message[3] is None or not message[3]._fail(error):
+            name = message[0].name
+            log.error("The arguments of %s() could not reach %s: %s", name, str(cell), show(error))
+        return None
+
+
+def contents(target: Target, message: Message) -> tuple[Handler, tuple[Any, ...], dict[str, Any]]:
+    """What there is to tell of a dead letter."""
+    handler, args, kwargs, _ = message
+    if isinstance(args, Parcel):
+        try:
+            _, args, kwargs, _ = args.open(target.node.hub, message)
+        except BaseException:
+            args = ()
+    return handler, args, kwargs or {}
+
+
+def _post(target: Target, message: Message, promised: bool) -> bool:
+    node, request = target.node, message[3]
+    if request is not None and node.blocked is not None:
+        return not request._fail(ActorStuck(f"{target} cannot answer: {node.blocked}"))
     is_open, limit = target.is_open(), target.limit()
     # Room is reserved from here, so that a tell that returned True is never refused on arrival.
-    has_room = limit is None or limit.reserve(for_request=request is not None)
+    has_room = limit is None or limit.reserve(regardless=promised or request is not None)
     if request is None and not (is_open and has_room):
         if limit is not None and has_room:
             limit.arrived()
@@ -54,9 +105,7 @@ def fail(request: Request, reason: ExitReason, story: Cause | None) -> None:
     request._fail(error._because(story))
 
 
-def _arrive(
-    target: Target, message: Message, reserved: BoundedMailbox | None, promised: bool
-) -> bool:
+def _arrive(target: Target, message: Message, reserved: Limit | None, promised: bool) -> bool:
     request = message[3]
     try:
         if request is not None and request._outcome:
@@ -65,6 +114,6 @@ def _arrive(
     finally:
         if reserved is not None:
             reserved.arrived()
-    if request is not None:
+    if request is not None and request._node is target.node:
         request.start_clock()
     return admitted

@@ -15,8 +15,7 @@ class Copyable(Exception):
     """An error with keyword arguments that survives `copy` and `pickle`."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        public = {key: value for key, value in vars(self).items() if key != "_story"}
-        return Exception.__new__, (type(self),), {**public, "args": self.args}
+        return Exception.__new__, (type(self),), {**vars(self), "args": self.args}
 
 
 class Ended(Copyable):
@@ -29,6 +28,11 @@ class Ended(Copyable):
         self.reason = reason
         if isinstance(reason, Panic):
             self.__cause__ = reason.error
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        super().__setstate__(state)
+        if isinstance(self.reason, Panic):
+            self.__cause__ = self.reason.error
 
     def _because(self, story: Cause | None) -> Self:
         self._story = story

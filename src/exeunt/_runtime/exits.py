@@ -27,6 +27,8 @@ def die(cell: Cell) -> None:
     cell.life = lifecycle.advance(cell.life)
     cell.dead = True
     cell.express = 0
+    if cell.followers:
+        cell.report()
     alarms.cancel(cell.kill_alarm)
     cell.kill_alarm = None
     if cell.held is not None:
@@ -59,10 +61,10 @@ def proceed(cell: Cell) -> None:
     if cell.life.phase is not PUBLISHED:
         return
     if not cell.children and not (belongings and belongings.running):
-        _settle(cell)
+        if cell.node.warden is None or cell.node.warden.lets_settle(cell):
+            settle(cell)
     elif cell.stuck != bool(belongings and (belongings.overdue or belongings.stuck_children)):
-        _set_stuck(cell, not cell.stuck)
-        _tell_watchers(cell)
+        set_stuck(cell, not cell.stuck)
 
 
 def _fail_requests(cell: Cell) -> None:
@@ -82,9 +84,11 @@ def _publish(cell: Cell) -> None:
     cell.life = life = lifecycle.advance(cell.life)
     assert life.reason is not None
     node, parent = cell.node, cell.parent
-    if type(life.reason) is not Normal or cell.start is not None:
+    if cell.followers:
+        cell.report()
+    if (type(life.reason) is not Normal or cell.start is not None) and cell.logs:
         causes.log_exit(cell)
-    if node.subscribers.active:
+    if node.subscribers.active and cell.announces:
         node.emit(ActorExited(cell.ref, life.reason))
 
     for child in cell.children or ():
@@ -106,33 +110,46 @@ def _publish(cell: Cell) -> None:
         _tell_watchers(cell)
 
 
-def _settle(cell: Cell) -> None:
-    if cell.stuck:
-        _set_stuck(cell, False)
+def settle(cell: Cell) -> None:
     cell.life = lifecycle.advance(cell.life)
+    cell.stuck = False
+    hub, parent = cell.node.hub, cell.parent
     if cell.settings.name is not None:
-        cell.node.names.free(cell)
-    root, parent = cell.node.root, cell.parent
-    if cell in root.children:
-        root.forget(cell)
-    elif parent is not None and parent.children is not None:
-        del parent.children[cell]
-        if parent.dead:
-            parent.wake()
+        hub.call(hub.names.free, cell)
+    if parent is None or cell.adopted:
+        hub.call(hub.root.forget, cell)
+    else:
+        parent.node.call(disown, parent, cell)
+    if cell.followers:
+        cell.report()
     if cell.watchers or cell.start is not None:
         _tell_watchers(cell)
-    cell.context = cell.parent = cell.ward = cell.turn = cell.start = None
+    cell.context = cell.parent = cell.ward = cell.turn = cell.start = cell.followers = None
     cell.children = cell.edges = cell.watchers = cell.belongings = cell.owed = None
 
 
-def _set_stuck(cell: Cell, stuck: bool) -> None:
+def disown(parent: Cell, child: Cell) -> None:
+    """`parent` need not wait for `child` any more."""
+    if parent.children is not None:
+        parent.children.pop(child, None)
+    _note_stuck_child(parent, child, False)
+
+
+def set_stuck(cell: Cell, stuck: bool) -> None:
     cell.stuck = stuck
-    parent = cell.parent
-    if parent is not None and cell not in cell.node.root.children:
-        siblings = parent.need_belongings().stuck_children
-        (siblings.add if stuck else siblings.discard)(cell)
-        if parent.dead:
-            parent.wake()
+    if (parent := cell.parent) is not None and not cell.adopted:
+        parent.node.call(_note_stuck_child, parent, cell, stuck)
+    cell.report()
+    _tell_watchers(cell)
+
+
+def _note_stuck_child(parent: Cell, child: Cell, stuck: bool) -> None:
+    if stuck:
+        parent.need_belongings().stuck_children.add(child)
+    elif parent.belongings is not None:
+        parent.belongings.stuck_children.discard(child)
+    if parent.dead:
+        parent.wake()
 
 
 def _tell_watchers(cell: Cell) -> None:

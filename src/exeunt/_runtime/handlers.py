@@ -68,15 +68,20 @@ class Handler:
             token.var.reset(token)
 
 
+# Follows a pool's message into its worker. When it is answered, that message's turn is over.
+FENCE = Handler("", lambda: None)
+
+
 class Kind:
     """What has been learnt about one actor class."""
 
-    __slots__ = ("async_hooks", "cls", "good_calls", "handlers")
+    __slots__ = ("_names", "async_hooks", "cls", "good_calls", "handlers")
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
         self.handlers: dict[str, Handler] = {}
-        self.async_hooks = {h for h in HOOKS if inspect.iscoroutinefunction(getattr(cls, h))}
+        self.async_hooks = {h for h in HOOKS if inspect.iscoroutinefunction(getattr(cls, h, None))}
+        self._names: tuple[str, ...] | None = None
         self.good_calls: set[object] = set()
 
     @staticmethod
@@ -86,6 +91,21 @@ class Kind:
             kind = Kind(cls)
             type.__setattr__(cls, "_exeunt_kind", kind)
         return kind
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()  # a class that travels by value leaves this behind
+
+    def handler_names(self) -> tuple[str, ...]:
+        if self._names is None:
+            public = (name for name in dir(self.cls) if name[0] != "_" and name not in HOOKS)
+            self._names = tuple(filter(self._takes, public))
+        return self._names
+
+    def _takes(self, name: str) -> bool:
+        try:
+            return bool(self.named(name))
+        except TypeError:
+            return False
 
     def check_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise `TypeError` unless `__init__` takes these. Each shape of call is checked once."""

@@ -94,7 +94,7 @@ class Host:
         killed_at = min(since + (inf if timeout is None else timeout), self._killed_at or inf)
         if monotonic() < max(since, killed_at) + (DEFAULT_GRACE if cell is None else cell.grace):
             return
-        self.node.abandoned = True
+        self.node.blocked = "its thread is blocked"
         who = "code outside any actor" if cell is None else f"{cell}, which {cell.activity()},"
         raise ShutdownIncomplete(
             f"The system could not stop: {who} is stuck and blocks its thread. Move blocking "
@@ -123,20 +123,26 @@ class Host:
             made.set_exception(error)
             return
         made.set_result(node)
-        while self._serving:
-            try:
-                loop.run_forever()
-            except (SystemExit, KeyboardInterrupt):
-                log.exception("A task that no actor answers for tried to end the program")
+        serve_until(loop, lambda: not self._serving)
         if not node.root.children:
-            loop.run_until_complete(_end_untracked(loop))
+            end_untracked(loop)
         loop.close()
 
 
-async def _end_untracked(loop: asyncio.AbstractEventLoop) -> None:
+def serve_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -> None:
+    """Run `loop` until it is stopped with `finished()` true. A stray task cannot end it sooner."""
+    while not finished():
+        try:
+            loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            log.exception("A task that no actor answers for tried to end the program")
+
+
+def end_untracked(loop: asyncio.AbstractEventLoop) -> None:
     """What `asyncio.run` does at its end, but with a deadline."""
-    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+    if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks, timeout=_UNTRACKED_GRACE)
-    await asyncio.wait([loop.create_task(loop.shutdown_asyncgens())], timeout=_UNTRACKED_GRACE)
+        loop.run_until_complete(asyncio.wait(tasks, timeout=_UNTRACKED_GRACE))
+    closing = loop.create_task(loop.shutdown_asyncgens())
+    loop.run_until_complete(asyncio.wait([closing], timeout=_UNTRACKED_GRACE))

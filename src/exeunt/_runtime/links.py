@@ -21,17 +21,18 @@ def link(cell: Cell, peer: Cell, verdict: Reply[bool] | None = None) -> None:
     """Link two actors. If `peer` is dead, `verdict` is told so, or without one `cell` is (S5)."""
     edges = cell.need_edges()
     if peer is not cell and peer not in edges.links and edges.link(peer):
-        peer.node.call(_accept_link, peer, cell, verdict)
+        peer.do(accept_link, cell, verdict)
     elif verdict is not None:
         verdict._finish(not (cell.dead or peer.dead))
 
 
 def unlink(cell: Cell, peer: Cell) -> None:
-    if cell.need_edges().unlink(peer):
-        peer.node.call(_drop_link, peer, cell)
+    if cell.need_edges().begin_unlink(peer):
+        peer.do(accept_unlink, cell)
 
 
 def monitor(cell: Cell, target: Cell) -> Monitor:
+    """A monitor of a proxy goes no further, since a proxy is published when its actor is."""
     watch = Monitor(cell, target)
     if cell.need_edges().monitor(watch):
         target.node.call(_accept_monitor, watch)
@@ -55,32 +56,43 @@ def notify(cell: Cell, reason: ExitReason, *, tell_parent: bool) -> None:
     peers, watches = cell.need_edges().publish()
     if cell.parent is not None and not tell_parent and cell.parent in peers:
         del peers[cell.parent]
-        _drop_link(cell.parent, cell)
+        cell.parent.node.call(drop_link, cell.parent, cell)
     story = causes.story(cell)
     # An unlinked child is told too. It finds no link, and so passes to the system.
     for peer in {**peers, **(cell.children or {})}:
-        peer.node.call(signals.receive, peer, Signal(cell, reason, story, notice=True))
+        notice = Signal(cell, reason, story, notice=True)
+        notice.from_child = peer is cell.parent
+        peer.do(signals.receive, notice)
     for watch in watches:
         watch._watcher.node.call(_receive_down, watch, reason)
 
 
-def _accept_link(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
-    if not cell.need_edges().link(peer):
-        peer.node.call(_link_refused, peer, cell, verdict)
+def accept_link(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
+    if not cell.need_edges().accept_link(peer):
+        peer.do(link_refused, cell, verdict)
     elif verdict is not None:
         verdict._finish(True)
 
 
-def _link_refused(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
+def link_refused(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
     if verdict is not None:
-        cell.need_edges().unlink(peer)
+        drop_link(cell, peer)
         verdict._finish(False)
     else:
         cause = Cause("{} had already ended", str(peer), earlier=causes.story(peer))
         signals.receive(cell, Signal(peer, NO_PROC, cause, notice=True), late=True)
 
 
-def _drop_link(cell: Cell, peer: Cell) -> None:
+def accept_unlink(cell: Cell, peer: Cell) -> None:
+    drop_link(cell, peer)
+    peer.do(end_unlink, cell)
+
+
+def end_unlink(cell: Cell, peer: Cell) -> None:
+    cell.need_edges().end_unlink(peer)
+
+
+def drop_link(cell: Cell, peer: Cell) -> None:
     cell.need_edges().unlink(peer)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,37 +14,56 @@ if TYPE_CHECKING:
     from exeunt._runtime.spec import Overflow
 
 
-class BoundedMailbox:
+class Limit(ABC):
+    """A mailbox's capacity, as a sender on another thread sees it."""
+
+    __slots__ = ("_capacity", "_evicts", "_in_transit")
+
+    def __init__(self, capacity: float, overflow: Overflow) -> None:
+        self._capacity = capacity
+        self._evicts = overflow == "drop_oldest"
+        self._in_transit: list[None] = []  # a counter that any thread can change
+
+    @abstractmethod
+    def taken(self) -> int:
+        """How much of the capacity is in use."""
+
+    def is_full(self) -> bool:
+        return self.taken() >= self._capacity
+
+    def reserve(self, *, regardless: bool) -> bool:
+        """Count a message that is on its way, unless it would be refused."""
+        self._in_transit.append(None)
+        if regardless or self._evicts:
+            return True
+        if len(self._in_transit) + self.taken() <= self._capacity:
+            return True
+        self._in_transit.pop()
+        return False
+
+    def arrived(self) -> None:
+        self._in_transit.pop()
+
+
+class BoundedMailbox(Limit):
     """Keeps everything in one line, in order of arrival, and counts what has been admitted.
 
     An `ask` or `send` that waits for room has its place in that same line. So a later signal from
     its sender neither waits for room nor overtakes it (S7).
     """
 
-    __slots__ = (
-        "_admitted",
-        "_capacity",
-        "_discard",
-        "_evicts",
-        "_in_transit",
-        "_line",
-        "_tells",
-        "_ticket",
-        "_waiting",
-    )
+    __slots__ = ("_admitted", "_discard", "_line", "_tells", "_ticket", "_waiting")
 
     def __init__(
         self, capacity: float, overflow: Overflow, discard: Callable[[Message, Why], object]
     ) -> None:
-        self._capacity = capacity
-        self._evicts = overflow == "drop_oldest"
+        super().__init__(capacity, overflow)
         self._discard = discard
         self._ticket = 0
         self._line: OrderedDict[int, Message] = OrderedDict()
         self._admitted: set[int] = set()
         self._tells: OrderedDict[int, None] = OrderedDict()  # the admitted that no one waits on
         self._waiting: OrderedDict[int, None] = OrderedDict()
-        self._in_transit: list[None] = []  # a counter that any thread can change
 
     def __len__(self) -> int:
         return len(self._line)
@@ -63,7 +83,7 @@ class BoundedMailbox:
     def offer(self, message: Message, promised: bool) -> bool:
         """Queue an ordinary message. Only a tell can be refused, and not one that was promised."""
         request = message[3]
-        full = len(self._admitted) >= self._capacity
+        full = self.is_full()
         if full and request is None:
             if self._evicts and self._tells:
                 self._discard(self._take(next(iter(self._tells))), "full")
@@ -87,18 +107,8 @@ class BoundedMailbox:
         self._let_in()
         return message
 
-    def reserve(self, *, for_request: bool) -> bool:
-        """From another thread: count a message that is on its way, unless it would be refused."""
-        self._in_transit.append(None)
-        if for_request or self._evicts:
-            return True
-        if len(self._in_transit) + len(self._admitted) <= self._capacity:
-            return True
-        self._in_transit.pop()
-        return False
-
-    def arrived(self) -> None:
-        self._in_transit.pop()
+    def taken(self) -> int:
+        return len(self._admitted)
 
     def clear(self) -> None:
         for table in (self._line, self._admitted, self._tells, self._waiting):
@@ -130,5 +140,5 @@ class BoundedMailbox:
             self._let_in()
 
     def _let_in(self) -> None:
-        while self._waiting and len(self._admitted) < self._capacity:
+        while self._waiting and not self.is_full():
             self._admit(next(iter(self._waiting)))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, final
 
 from exeunt._rules.reasons import NO_PROC
-from exeunt._runtime import causes, delivery
+from exeunt._runtime import causes, delivery, spawning
 from exeunt._runtime.causes import Cause
+from exeunt._runtime.errors import NameTaken
 from exeunt._runtime.events import DeadLetter
 from exeunt._runtime.handlers import Handler, sendable_name
-from exeunt._runtime.mailbox import BoundedMailbox
+from exeunt._runtime.mailbox import BoundedMailbox, Limit
 from exeunt._runtime.ref import Recipient
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell, Ward
+    from exeunt._runtime.cell import Cell
     from exeunt._runtime.handlers import Message
     from exeunt._runtime.node import Node
+    from exeunt._runtime.placement import Packer
 
 A_co = TypeVar("A_co", covariant=True)
 
@@ -33,52 +36,75 @@ class Address(Recipient[A_co]):
 
 
 class Names:
-    __slots__ = ("_heirs", "_holders", "holds")
+    """The registry of the process that made the system. Except where noted, used on its hub."""
+
+    __slots__ = ("_heirs", "followers", "holders", "holds")
 
     def __init__(self) -> None:
-        self._holders: dict[str, Cell] = {}  # until they have settled
+        self.holders: dict[str, Cell] = {}  # until they have settled
         self._heirs: dict[str, Cell] = {}  # spawned, but waiting for a dead holder to settle
         self.holds: dict[str, Hold] = {}
+        self.followers: list[Callable[[Cell], object]] = []  # the copies in other processes
 
     def living(self, name: str) -> Cell | None:
-        cell = self._holders.get(name)
+        """Safe on any thread."""
+        cell = self.holders.get(name)
         return None if cell is None or cell.dead else cell
 
-    def claim(self, name: str, cell: Cell) -> Cell | None:
-        """Give `cell` the name, or a place in line for it. Otherwise return who has it."""
-        rival = self.living(name) or self._heirs.get(name)
-        if rival is None:
-            (self._heirs if name in self._holders else self._holders)[name] = cell
-        return rival
+    def route(self, hub: Node, name: str, cls: Any) -> Route:
+        return Route(hub, name, cls)
 
-    def must_wait(self, cell: Cell) -> bool:
-        return bool(self._heirs) and self._heirs.get(cell.settings.name or "") is cell
+    def claim(self, cell: Cell) -> None:
+        """Give `cell` its name, or a place in line for it, or else refuse its start."""
+        name = cell.settings.name or ""
+        heir = self._heirs.get(name)
+        if rival := self.living(name) or (heir if heir and not heir.dead else None):
+            message = f"{rival} has the name {name!r}. Use that actor, or choose another name."
+            cell.do(spawning.refuse, NameTaken(message, ref=rival.ref))
+        elif name in self.holders:
+            self._heirs[name] = cell
+        else:
+            self.register(cell)
+            cell.do(spawning.grant)
+
+    def register(self, cell: Cell) -> None:
+        self.holders[cell.settings.name or ""] = cell
+        for follower in self.followers:
+            follower(cell)
 
     def hand_over(self, cell: Cell) -> None:
         """`cell` has started. It gets what was held for its name."""
-        if hold := self.holds.get(cell.settings.name or ""):
+        name = cell.settings.name or ""
+        hold = self.holds.get(name)
+        # On another thread it may have ended already, and then the hold is for its replacement.
+        if hold is not None and self.living(name) is cell:
+            del self.holds[name]
             hold.deliver_to(cell)
 
     def vacate(self, cell: Cell) -> None:
-        """The death point of a named actor."""
-        name = cell.settings.name
-        assert name is not None
-        if self.must_wait(cell):
-            del self._heirs[name]
-        elif name not in self.holds and (ward := cell.ward and cell.ward.successor()):
-            hold = self.holds[name] = Hold(cell, name)
-            hold.entrust(ward)
+        """The death point of a named actor, on that actor's node."""
+        if cell.ward is not None and cell.ward.wanted and not cell.barred:
+            cell.ward.keep(self.hold_for(cell))
+
+    def hold_for(self, cell: Cell) -> Hold:
+        """Safe on any thread."""
+        hold = Hold(cell)
+        return self.holds.setdefault(hold.route.name, hold)
+
+    def give_up(self, hold: Hold) -> None:
+        if self.holds.get(hold.route.name) is hold:
+            del self.holds[hold.route.name]
+            hold.fail_all()
 
     def free(self, cell: Cell) -> None:
         """A named actor has settled."""
-        name = cell.settings.name
-        if name is None or self._holders.get(name) is not cell:
-            return
-        if heir := self._heirs.pop(name, None):
-            self._holders[name] = heir
-            heir.wake()
-        else:
-            del self._holders[name]
+        name = cell.settings.name or ""
+        if self._heirs.get(name) is cell:
+            del self._heirs[name]
+        elif self.holders.get(name) is cell:
+            del self.holders[name]
+            if (heir := self._heirs.pop(name, None)) and not heir.dead:
+                self.claim(heir)
 
 
 class Hold:
@@ -86,39 +112,35 @@ class Hold:
 
     __slots__ = ("last", "mailbox", "route")
 
-    def __init__(self, last: Cell, name: str) -> None:
+    def __init__(self, last: Cell) -> None:
         self.last = last
-        self.route = Route(last.node, name, last.kind.cls)
         settings = last.settings
+        self.route = Route(last.node.hub, settings.name or "", last.kind.cls)
         capacity = settings.mailbox or HOLD_LIMIT
         self.mailbox = BoundedMailbox(capacity, settings.overflow, self.route.discard)
 
-    def entrust(self, ward: Ward | None) -> None:
-        """Leave it to `ward` to give up on the replacement. With none, give up now."""
-        if ward is None:
-            self.give_up()
-        elif ward.holds is None:
-            ward.holds = [self]
-        else:
-            ward.holds.append(self)
+    def give_up(self) -> None:
+        """Safe on any thread."""
+        hub = self.route.node
+        hub.call(hub.names.give_up, self)
 
     def deliver_to(self, cell: Cell) -> None:
-        for message in self._close():
+        for message in self._take():
             self.route.pass_to(cell, message, promised=True)
 
-    def give_up(self) -> None:
+    def fail_all(self) -> None:
         why = Cause("it was not restarted", earlier=causes.story(self.last))
-        for message in self._close():
+        for message in self._take():
             self.route.discard(message, "dropped")
             if message[3] is not None:
                 delivery.fail(message[3], NO_PROC, why)
 
-    def _close(self) -> list[Message]:
-        holds = self.route.node.names.holds
-        if holds.get(self.route.name) is self:
-            del holds[self.route.name]
+    def _take(self) -> list[Message]:
         messages = list(self.mailbox)
         self.mailbox.clear()
+        for message in messages:
+            if message[3] is not None:
+                message[3].withdraw = None
         return messages
 
 
@@ -138,11 +160,14 @@ class Route:
     def __str__(self) -> str:
         return self.name
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Route) and (self.node, self.name) == (other.node, other.name)
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.node.origin.partition(":")[0], self.name
 
-    def __hash__(self) -> int:
-        return hash(self.name)
+    @property
+    def packer(self) -> Packer | None:
+        cell = self._model()
+        return None if cell is None else cell.packer
 
     @property
     def handlers(self) -> dict[str, Handler]:
@@ -171,7 +196,7 @@ class Route:
         cell = self.resolve()
         return "is waiting to be restarted" if cell is None else cell.activity()
 
-    def limit(self) -> BoundedMailbox | None:
+    def limit(self) -> Limit | None:
         if hold := self.node.names.holds.get(self.name):
             return hold.mailbox
         cell = self.resolve()
@@ -201,13 +226,14 @@ class Route:
             if request is not None:
                 request._fail(error)
             return False
-        return cell.admit((own.with_values(handler.carried), args, kwargs, request), promised)
+        message = (own.with_values(handler.carried), args, kwargs, request)
+        return delivery.pass_on(cell, message, promised)
 
     def discard(self, message: Message, why: delivery.Why) -> None:
-        handler, args, kwargs, _ = message
+        handler, args, kwargs = delivery.contents(self, message)
         cell = self._model()
         self.node.emit(
-            DeadLetter(cell.ref if cell else None, self.name, handler.name, why, args, kwargs or {})
+            DeadLetter(cell.ref if cell else None, self.name, handler.name, why, args, kwargs)
         )
 
     def _model(self) -> Cell | None:

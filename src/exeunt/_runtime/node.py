@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Context, ContextVar
 from threading import get_ident
 from time import monotonic, perf_counter
@@ -21,6 +22,7 @@ from exeunt._runtime.scheduler import SLICE, Scheduler
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
+    from exeunt._runtime.placement import Uplink, Warden
     from exeunt._runtime.system import System
 
 Args = TypeVarTuple("Args")
@@ -37,25 +39,36 @@ class Node:
         context: Context,
         propagate: tuple[ContextVar[Any], ...],
         subscribers: Subscribers,
+        *,
+        hub: Node | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
+        """A hub is made on its running loop. Any other node is given one that has yet to run."""
         context.run(CURRENT.set, None)
         self.system = system
-        self.loop = asyncio.get_running_loop()
-        self.thread = get_ident()
+        self.hub: Node = hub or self
+        self.loop = loop or asyncio.get_running_loop()
+        self.thread = NO_THREAD if hub else get_ident()
         self.actor_context = context  # never entered: each actor gets a copy
         self.context = context.copy()  # for the runtime's own callbacks
         self.propagate = propagate
         self.subscribers = subscribers
-        self.numbers = itertools.count(1)
-        self.alarms = Alarms(self.loop, self.context)
+        self.alarms: Alarms = Alarms(self.loop, self.context)
         self.scheduler: Scheduler = Scheduler(self)
-        self.names = Names()
-        self.root = Root(self)
+        self.warden: Warden | None = None
         self.kills_in_transit: dict[Cell, float] = {}
-        self.abandoned = False  # its thread is blocked, and its system has left without it
-        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self.blocked: str | None = None  # why its thread has been given up on
+        self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False
         self._closed = False
+
+        # The hub's. An origin is the system's token and a place in it: "9f3a:" or "9f3a:7."
+        self.origin: str = hub.origin if hub else f"{os.urandom(8).hex()}:"
+        self.numbers: Iterator[int] = hub.numbers if hub else itertools.count(1)
+        self.names: Names = hub.names if hub else Names()
+        self.root: Root = hub.root if hub else Root(self)
+        self.known: dict[tuple[str, int], Cell] = {}  # the cells that other processes know of
+        self.uplink: Uplink | None = None
 
     def call(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Run `function` on this node's thread: now if that is the caller's, or else in order."""
@@ -67,20 +80,21 @@ class Node:
     def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Run `function` on this node's thread, later and in order. Safe on any thread."""
         # This appends and then reads the flags; the reader sets them and then pops. None is lost.
-        self._inbox.append((function, args))
+        self.inbox.append((function, args))
         if self._closed:
             self.close()
         elif not self._woken:
             self._wake()
 
     def emit(self, event: Event) -> None:
-        if self.subscribers.active and not self._closed:
-            self.subscribers.emit(self, event)
+        hub = self.hub
+        if self.subscribers.active and not hub._closed:
+            hub.call(self.subscribers.emit, hub, event)
 
     def is_blocked(self, cell: Cell) -> bool:
         """Whether this node's thread has been too busy, for a whole grace, to kill `cell`."""
         sent = self.kills_in_transit.get(cell)
-        return self.abandoned or (sent is not None and monotonic() - sent >= cell.grace)
+        return self.warden is None and sent is not None and monotonic() - sent >= cell.grace
 
     def close(self) -> None:
         """No actor is left. What is still posted only finds that out, so any thread can run it."""
@@ -104,12 +118,13 @@ class Node:
                 pass
         finally:
             self._woken = False
-            if self._inbox:
+            if self.inbox:
                 self._wake()
+        self.scheduler.hurry()
 
     def _run_one(self) -> bool:
         try:
-            function, args = self._inbox.popleft()
+            function, args = self.inbox.popleft()
         except IndexError:
             return False
         try:

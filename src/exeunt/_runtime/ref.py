@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Coroutine
 from threading import get_ident
-from time import monotonic
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -34,8 +33,9 @@ from exeunt._runtime.waits import Ending
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.handlers import Handler, Message
-    from exeunt._runtime.mailbox import BoundedMailbox
+    from exeunt._runtime.mailbox import BoundedMailbox, Limit
     from exeunt._runtime.node import Node
+    from exeunt._runtime.placement import Packer
 
 A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
@@ -61,13 +61,15 @@ class Target(Protocol):
     @property
     def mailbox(self) -> deque[Message] | BoundedMailbox | None: ...
     @property
+    def packer(self) -> Packer | None: ...
+    @property
     def ask_timeout(self) -> float | None: ...
     @property
     def class_name(self) -> str: ...
     def find(self, method: object) -> Handler: ...
     def resolve(self) -> Cell | None: ...
     def activity(self) -> str: ...
-    def limit(self) -> BoundedMailbox | None: ...
+    def limit(self) -> Limit | None: ...
     def is_open(self) -> bool: ...
     def admit(self, message: Message, promised: bool = False) -> bool: ...
     def discard(self, message: Message, why: delivery.Why) -> None: ...
@@ -185,10 +187,10 @@ class Recipient(Generic[A_co]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Recipient):
             return NotImplemented
-        return bool(self._target == other._target)
+        return bool(self._target.key == other._target.key)
 
     def __hash__(self) -> int:
-        return hash(self._target)
+        return hash(self._target.key)
 
     def __str__(self) -> str:
         return str(self._target)
@@ -203,7 +205,7 @@ class Recipient(Generic[A_co]):
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self!r} means nothing outside its process. Store its name instead.")
+        raise TypeError(f"{self!r} can travel only in a message. To store it, store its name.")
 
 
 @final
@@ -222,7 +224,7 @@ class Ref(Recipient[A_co]):
         else:
             check_reason(reason)
             cause = Cause(_PLAIN_STOP.text, reason, caller())
-        cell.node.call(signals.stop, cell, reason, cause)
+        cell.do(signals.stop, reason, cause)
         return Ending(cell, PUBLISHED)
 
     def drain(self, reason: ExitReason = NORMAL) -> Reply[ExitReason]:
@@ -230,15 +232,13 @@ class Ref(Recipient[A_co]):
         check_reason(reason)
         cell = self._target
         cause = Cause("stopped with {} ← drain() from {}", reason, caller())
-        cell.node.call(signals.drain, cell, reason, cause)
+        cell.do(signals.drain, reason, cause)
         return Ending(cell, PUBLISHED)
 
     def kill(self) -> Reply[ExitReason]:
         """Cancel the running turn and skip `on_stop`. Returns `wait_exit()`."""
         cell = self._target
-        if cell.node.thread != get_ident():
-            cell.node.kills_in_transit.setdefault(cell, monotonic())
-        cell.node.call(signals.kill, cell, Cause("kill() from {}", caller()))
+        signals.send_kill(cell, Cause("kill() from {}", caller()))
         return Ending(cell, PUBLISHED)
 
     def exit(self, reason: ExitReason) -> None:
@@ -246,7 +246,7 @@ class Ref(Recipient[A_co]):
         check_reason(reason)
         cell = self._target
         cause = Cause("exit({}) from {}", reason, caller())
-        cell.node.call(signals.receive, cell, signals.Signal(None, reason, cause))
+        cell.do(signals.receive, signals.Signal(None, reason, cause))
 
     def wait_exit(self) -> Reply[ExitReason]:
         """The exit reason, once `on_stop` has run and the resources have been released."""

@@ -139,9 +139,9 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     def _look_from_afar(self) -> float:
         """Fail if the node's thread is too blocked to do so. Returns when to look again."""
         cell = self._source()
-        if self._node.abandoned or (cell is not None and self._node.is_blocked(cell)):
+        if self._node.blocked or (cell is not None and self._node.is_blocked(cell)):
             stack = printable(thread_stack(self._node.thread))
-            message = f"Gave up on {self._subject()}: the system's thread is blocked at\n{stack}"
+            message = f"Gave up on {self._subject()}: its thread is blocked at\n{stack}"
             self._fail(ActorStuck(message))
         return LOOK_EVERY
 
@@ -163,8 +163,12 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     def _notify(self) -> None:
         if self.alarm is not None:
             self.alarm[2] = None
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
+        waiters = self._waiters
+        while waiters:
+            try:
+                waiter = waiters.pop(0)  # whoever takes a waiter wakes it, so it is woken once
+            except IndexError:
+                return
             if not isinstance(waiter, Future):
                 waiter()
             elif self._node.thread != get_ident():
@@ -175,10 +179,10 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     # Waiting.
 
     def _join(self, waiter: Callable[[], object]) -> None:
-        """Call `waiter` once there is an answer. Between threads, it may be called twice."""
+        """Call `waiter` once there is an answer, on the thread that finds that out."""
         self._waiters.append(waiter)
         if self._outcome:
-            waiter()
+            self._notify()
         else:
             self._attend()
 

@@ -63,7 +63,7 @@ class Request(Reply[Any]):
             if mailbox is not None and len(mailbox) == 1:
                 message = mailbox[0]
                 if message[3] is self and message[0].quick:
-                    scheduler: Scheduler = self._node.scheduler
+                    scheduler: Scheduler = cell.node.scheduler
                     return scheduler.answer_now(cell, self)
         return self._wait()
 
@@ -94,12 +94,13 @@ class Request(Reply[Any]):
         if self._fail(error):
             # From another thread, the turn may have begun just now. It cannot any more.
             error.may_have_run = self.stage != QUEUED
-            self._node.call(self._withdrawn)
+            self.target.node.call(self._withdrawn)
 
     def _forward(self, inner: Reply[Any]) -> None:
         # Through the inbox, so that a long chain of forwards does not recurse.
-        waiter = partial(self._node.post, lambda: self._finish(inner._outcome[0]))
-        self.withdraw = partial(self._node.post, inner._leave, waiter)
+        node = self.target.node
+        waiter = partial(node.post, lambda: self._finish(inner._outcome[0]))
+        self.withdraw = partial(node.post, inner._leave, waiter)
         inner._join(waiter)
         if self._outcome:
             self._withdrawn()
@@ -114,18 +115,18 @@ class Request(Reply[Any]):
 
     def _hasten(self) -> bool:
         cell: Any = self.target
-        mailbox = cell.mailbox
+        mailbox = cell.mailbox if cell.node is self._node else None
         if mailbox and not cell.busy and len(mailbox) == 1 and mailbox[0][3] is self:
             self._node.scheduler.run_now(cell)
         return True
 
     def _give_up(self) -> None:
         if self._fail(asyncio.CancelledError(f"{self._subject()} was given up on")):
-            self._node.call(self._withdrawn)
+            self.target.node.call(self._withdrawn)
 
     def _deadlocked(self, error: Deadlock) -> None:
         if self._fail(error):
-            self._node.call(self._withdrawn)
+            self.target.node.call(self._withdrawn)
 
     def _source(self) -> Cell | None:
         return self.target.resolve()

@@ -6,10 +6,11 @@ import asyncio
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from exeunt._rules.reasons import SHUTDOWN
-from exeunt._runtime import alarms, signals
+from exeunt._runtime import alarms, exits, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.errors import ShutdownIncomplete
 from exeunt._runtime.reply import Reply
@@ -60,20 +61,26 @@ class Root:
         )
 
     def adopt(self, cell: Cell) -> None:
-        """Take over a child that outlives its parent."""
-        parent = cell.parent
-        if parent is None or not parent.children or cell not in parent.children:
+        """Take over a child that outlives its parent. Called on the child's node."""
+        parent, hub = cell.parent, self._node
+        if parent is None or cell.adopted:
             return
-        del parent.children[cell]
-        parent.wake()
+        cell.adopted = True
+        # In this order, so that a shutdown never finds the child in neither's keeping.
+        hub.call(self._take_in, cell)
+        parent.node.call(exits.disown, parent, cell)
+
+    def _take_in(self, cell: Cell) -> None:
         alarms.cancel(cell.kill_alarm)
         cell.kill_alarm = None
         self.children[cell] = None
         if self._to_stop is not None:
             insort(self._to_stop, cell, key=_BY_AGE)
+        if self._node.uplink is not None:
+            self._node.uplink.adopted(cell)
 
     def forget(self, cell: Cell) -> None:
-        del self.children[cell]
+        self.children.pop(cell, None)
         if not self.children and self.task.done():
             self._node.post(self._close)  # the last stuck actor has gone
 
@@ -90,11 +97,11 @@ class Root:
     def kill_all(self, why: str) -> None:
         cause = Cause(why)
         for cell, _ in walk(self.children):
-            signals.kill(cell, cause)
+            signals.send_kill(cell, cause)
 
     def notice_teardown(self) -> None:
         """Called by whatever is cancelled, since it may wake before the root's task does."""
-        if not self.torn_down and self.task.cancelling():
+        if not self.torn_down and self.task.cancelling() and self._node.thread == get_ident():
             self.torn_down = self.closing = True
             self._asked.set()
             self.kill_all("its event loop was torn down")

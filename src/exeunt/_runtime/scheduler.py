@@ -59,6 +59,11 @@ class Scheduler:
             self.until = perf_counter() + SLICE
         self._node.loop.call_soon(self._run, context=self._node.context)
 
+    def hurry(self) -> None:
+        """Run what input has just made ready, without another trip round the loop."""
+        if self.ready:
+            self._run()
+
     def start_clocks(self) -> None:
         for request in self.unclocked:
             if not request._outcome:
@@ -139,7 +144,8 @@ class Scheduler:
 
     def overran(self, cell: Cell, late: float) -> None:
         """The slice is used up, and `cell` kept the thread `late` seconds beyond it."""
-        if late > BLOCKED and cell.turn is not None:
+        # On a placed node, blocking is what the placement is for.
+        if late > BLOCKED and cell.turn is not None and self._node.warden is None:
             name = cell.turn.name
             self._node.emit(LoopBlocked(cell.ref, name, late + SLICE))
             log.warning(

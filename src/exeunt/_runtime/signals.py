@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 from functools import partial
+from threading import get_ident
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from exeunt._rules import lifecycle
@@ -23,7 +25,16 @@ if TYPE_CHECKING:
 class Signal:
     """An exit signal, or with `notice` the news that a linked actor has ended."""
 
-    __slots__ = ("cause", "effect", "from_parent", "link", "notice", "reason", "source")
+    __slots__ = (
+        "cause",
+        "effect",
+        "from_child",
+        "from_parent",
+        "link",
+        "notice",
+        "reason",
+        "source",
+    )
 
     def __init__(
         self,
@@ -39,8 +50,13 @@ class Signal:
         self.cause = cause
         self.notice = notice
         self.from_parent = from_parent
+        self.from_child = False
         self.link: int | None = None  # the number of the link that a notice came by
         self.effect = Effect.IGNORE  # until it is applied
+
+    @property
+    def kills(self) -> bool:
+        return rules.is_kill(self.reason, notice=self.notice)
 
 
 def stop(cell: Cell, reason: ExitReason, cause: Cause) -> None:
@@ -57,6 +73,16 @@ def drain(cell: Cell, reason: ExitReason, cause: Cause) -> None:
 def kill(cell: Cell, why: Cause | None) -> None:
     cell.node.kills_in_transit.pop(cell, None)
     _become(cell, lifecycle.kill(cell.life), Cause("killed", earlier=why))
+
+
+def send_kill(cell: Cell, why: Cause | None) -> None:
+    """`kill`, from any thread. If the cell's own is blocked, someone else must come to know."""
+    node = cell.node
+    if node.thread != get_ident() and not cell.dead:
+        node.kills_in_transit.setdefault(cell, monotonic())
+        if node.warden is not None:
+            node.warden.kill_sent(cell, why)
+    cell.do(kill, why)
 
 
 def interrupt(cell: Cell, reason: ExitReason, cause: Cause) -> bool:
@@ -92,18 +118,40 @@ def shut_down(cell: Cell, reason: ExitReason, by: Cell | None) -> None:
     who, why = ("the system", None) if by is None else (str(by), by.cause and by.cause.earlier)
     timeout = cell.settings.shutdown_timeout
     if timeout == 0:
-        kill(cell, Cause("{} shut it down with shutdown_timeout=0", who, earlier=why))
+        send_kill(cell, Cause("{} shut it down with shutdown_timeout=0", who, earlier=why))
         return
     if timeout is not None:
         kill_after(
             cell, timeout, Cause("{} gave up waiting after {}", who, seconds(timeout), earlier=why)
         )
-    receive(cell, Signal(by, reason, Cause("{} shut it down", who, earlier=why), from_parent=True))
+    cause = Cause("{} shut it down", who, earlier=why)
+    cell.do(receive, Signal(by, reason, cause, from_parent=True))
 
 
 def kill_after(cell: Cell, timeout: float, why: Cause) -> None:
+    """The alarm is the hub's, since a placed node may be too blocked to ring its own."""
+    hub = cell.node.hub
+    if hub.thread != get_ident():
+        hub.post(_set_kill_alarm, cell, timeout, why)
+    else:
+        _set_kill_alarm(cell, timeout, why)
+
+
+def _set_kill_alarm(cell: Cell, timeout: float, why: Cause) -> None:
     if cell.kill_alarm is None and not cell.dead:
-        cell.kill_alarm = cell.node.alarms.after(timeout, partial(kill, cell, why))
+        cell.kill_alarm = cell.node.hub.alarms.after(timeout, partial(send_kill, cell, why))
+
+
+def lease(cell: Cell, seconds: float, why: Cause) -> None:
+    if cell.node.warden is not None:
+        cell.leased = True
+        cell.node.warden.lease(cell, seconds, why)
+
+
+def end_lease(cell: Cell) -> None:
+    if cell.leased and cell.node.warden is not None:
+        cell.leased = False
+        cell.node.warden.end_lease(cell)
 
 
 def receive(cell: Cell, signal: Signal, *, late: bool = False) -> None:
@@ -114,7 +162,7 @@ def receive(cell: Cell, signal: Signal, *, late: bool = False) -> None:
         signal.from_parent |= signal.source is cell.parent
         if signal.notice:
             signal.link = cell.need_edges().links.get(signal.source)
-    if rules.is_kill(signal.reason, notice=signal.notice):
+    if signal.kills:
         kill(cell, signal.cause)
     elif late or lifecycle.holds_signals(cell.life):
         # Its place in the mailbox is taken now, in case it turns out to need one (S7).
@@ -132,7 +180,7 @@ def _apply(cell: Cell, signal: Signal) -> Effect:
         sender = Sender.OTHER
         if signal.from_parent:
             sender = Sender.PARENT
-        elif source is not None and source.parent is cell:
+        elif signal.from_child:
             sender = Sender.CHILD
         exiting = cell.life.phase > RUNNING
         signal.effect = rules.effect(
@@ -185,6 +233,10 @@ def _become(cell: Cell, life: Life, cause: Cause) -> bool:
             cell.runner.cancel_turn()
         if cell.belongings is not None:
             cell.belongings.cancel_work()
+        if cell.node.warden is not None and cell.busy:
+            lease(cell, cell.grace, Cause("it went on after it was cancelled", earlier=cause))
+    if cell.followers:
+        cell.report()
     cell.wake()
     return True
 

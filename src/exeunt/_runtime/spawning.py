@@ -5,10 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from exeunt._runtime import signals
+from exeunt._rules import lifecycle
+from exeunt._rules.lifecycle import PUBLISHED, RUNNING, STARTING, Life
+from exeunt._rules.reasons import NO_PROC
+from exeunt._runtime import alarms, exits, links, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.errors import NameTaken
+from exeunt._runtime.events import ActorStarted
 from exeunt._runtime.spec import Spec, check_spec
 from exeunt._runtime.text import seconds
 from exeunt._runtime.waits import Start
@@ -21,9 +24,73 @@ def spawn(node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None = 
     """Start an actor under `parent`, or under the system. Only the latter is safe on any thread."""
     if type(spec) is not Spec:
         check_spec(spec)
-    start: Start = spec._kind.cls._exeunt_cell(node, spec, parent, ward).start
-    node.call(_enter, start)
+    if (placement := spec._settings.placement) is None:
+        cell: Cell = spec._kind.cls._exeunt_cell(node, spec, parent, ward)
+    else:
+        cell = placement._place(node.hub, spec, parent, ward)
+    if cell.node.warden is not None:
+        cell.node.warden.joined(cell)
+    start = cell.start
+    assert start is not None
+    node.call(enter, cell)
     return start
+
+
+def enter(cell: Cell) -> None:
+    """Join the parent, on the parent's node, and ask for the name."""
+    hub, parent = cell.node.hub, cell.parent
+    if parent is None:
+        hub.root.children[cell] = None
+        if hub.root.closing:
+            cell.node.call(refuse, cell, hub.root.refusal())
+            return
+    else:
+        if parent.children is None:
+            parent.children = {}
+        parent.children[cell] = None
+        parent.need_edges().link(cell)
+    if hub.uplink is not None:
+        hub.call(hub.uplink.born, cell)
+    if cell.barred:
+        hub.call(hub.names.claim, cell)
+        cell.node.call(_await_name, cell)
+    else:
+        cell.node.call(cell.begin)
+
+
+def grant(cell: Cell) -> None:
+    cell.barred = False
+    if cell.life.phase is STARTING:
+        cell.begin()
+
+
+def refuse(cell: Cell, error: Exception) -> None:
+    """The spawn fails before there is an actor, so no one else hears of it."""
+    start = cell.start
+    if cell.life.phase is not STARTING or start is None:
+        return
+    if cell.parent is not None:
+        cell.parent.node.call(links.drop_link, cell.parent, cell)
+    alarms.cancel(cell.kill_alarm)
+    cell.life, cell.cause = Life(PUBLISHED, NO_PROC), Cause("was refused its start")
+    cell.dead, cell.express, cell.start, cell.edges = True, 0, None, None
+    exits.proceed(cell)
+    start._fail(error)
+
+
+def started(cell: Cell) -> None:
+    start, cell.start = cell.start, None
+    assert start is not None
+    cell.life = lifecycle.start(cell.life)
+    cell.calm = cell.held is None and cell.life.phase is RUNNING
+    node, ref = cell.node, cell.ref
+    if cell.followers:
+        cell.report()
+    if node.subscribers.active and cell.announces:
+        node.emit(ActorStarted(ref))
+    if cell.settings.name is not None:
+        node.hub.call(node.names.hand_over, cell)
+    start._finish(ref)
 
 
 def start_clock(cell: Cell) -> None:
@@ -33,29 +100,11 @@ def start_clock(cell: Cell) -> None:
         start.alarm = cell.node.alarms.after(timeout, partial(_time_out, cell, timeout))
 
 
-def _enter(start: Start) -> None:
-    cell = start.cell
-    node, parent, name = cell.node, cell.parent, cell.settings.name
-    if parent is None and node.root.closing:
-        start._fail(node.root.refusal())
-        return
-    if name is not None:
-        if holder := node.names.claim(name, cell):
-            message = f"{holder} has the name {name!r}. Use that actor, or choose another name."
-            start._fail(NameTaken(message, ref=holder.ref))
-            return
-        if node.names.must_wait(cell):
-            start_clock(cell)
-    if parent is None:
-        node.root.children[cell] = None
-    else:
-        if parent.children is None:
-            parent.children = {}
-        parent.children[cell] = None
-        parent.need_edges().link(cell)
-    cell.wake()
+def _await_name(cell: Cell) -> None:
+    if cell.barred and not cell.dead:
+        start_clock(cell)
 
 
 def _time_out(cell: Cell, timeout: float) -> None:
-    what = "the wait for its name" if cell.node.names.must_wait(cell) else "on_start()"
-    signals.kill(cell, Cause("{} outlasted its start_timeout of {}", what, seconds(timeout)))
+    what = "the wait for its name" if cell.barred else "on_start()"
+    signals.send_kill(cell, Cause("{} outlasted its start_timeout of {}", what, seconds(timeout)))

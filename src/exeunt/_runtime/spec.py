@@ -18,6 +18,7 @@ from exeunt._rules.checks import (
 from exeunt._rules.restart import Backoff, Restart
 from exeunt._rules.signals import TrapExit
 from exeunt._runtime.handlers import Kind
+from exeunt._runtime.placement import Placement
 from exeunt._runtime.text import show
 
 A_co = TypeVar("A_co", covariant=True)
@@ -29,6 +30,7 @@ class Settings:
     name: str | None = None
     id: Hashable = None
     trap_exit: TrapExit | None = None
+    placement: Placement | None = None
     mailbox: int | None = None
     overflow: Overflow = "refuse"
     start_timeout: float | None = 60
@@ -69,6 +71,7 @@ class Spec(Generic[A_co]):
         name: str | None = _UNCHANGED,
         id: Hashable = _UNCHANGED,
         trap_exit: TrapExit = _UNCHANGED,
+        placement: Placement | None = _UNCHANGED,
         mailbox: int | None = _UNCHANGED,
         overflow: Overflow = _UNCHANGED,
         start_timeout: float | None = _UNCHANGED,
@@ -84,6 +87,7 @@ class Spec(Generic[A_co]):
             name: Registers the actor in its system, for `whereis` and `address`.
             id: Its key within a supervisor. The default is its name.
             trap_exit: Overrides the class's.
+            placement: Where it runs. The default is its parent's node.
             mailbox: How many messages may wait. The default is any number.
             overflow: What a `tell` to a full mailbox does. The default is `"refuse"`.
             start_timeout: Seconds for the start (60), and then it is killed.
@@ -101,9 +105,16 @@ class Spec(Generic[A_co]):
                 changes[key] = None
         return Spec(self._kind, self._args, self._kwargs, replace(self._settings, **changes))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuild, (self._kind.cls, self._args, self._kwargs, self._settings)
+
     def __repr__(self) -> str:
         name = self._settings.name
         return f"<Spec of {self._kind.cls.__name__}{f' named {name!r}' if name else ''}>"
+
+
+def _rebuild(cls: type, *parts: Any) -> Spec[Any]:
+    return Spec(Kind.of(cls), *parts)
 
 
 def check_spec(spec: object) -> None:
@@ -125,6 +136,11 @@ def check_id(id: object) -> None:
         raise TypeError(f"id={show(id)} is not hashable. Give a string or a tuple.") from None
 
 
+def _check_placement(placement: object) -> None:
+    if not (placement is None or isinstance(placement, Placement)):
+        raise TypeError(f"placement={show(placement)} won't do. Write OnThread() or OnProcess().")
+
+
 def _check_backoff(backoff: object) -> None:
     if not (backoff is None or isinstance(backoff, Backoff)):
         raise TypeError(f"backoff={show(backoff)} won't do. Write Backoff(initial, maximum).")
@@ -134,6 +150,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "name": lambda name: None if name is None else check_name(name),
     "id": check_id,
     "trap_exit": check_trap_exit,
+    "placement": _check_placement,
     "mailbox": partial(check_count, "mailbox", least=1, none=True),
     "overflow": partial(check_choice, "overflow", choices=get_args(Overflow)),
     "start_timeout": partial(check_seconds, "start_timeout", zero=False, none=True),

@@ -12,7 +12,7 @@ from exeunt._rules.checks import check_name
 from exeunt._runtime import snapshot, spawning
 from exeunt._runtime.events import Event, Subscribers
 from exeunt._runtime.host import Host
-from exeunt._runtime.names import Address, Route
+from exeunt._runtime.names import Address
 from exeunt._runtime.node import Node
 from exeunt._runtime.ref import TARGETS_TIMEOUT, Ref
 from exeunt._runtime.reply import Reply
@@ -61,7 +61,8 @@ class System:
     def address(self, name: str, cls: Callable[..., A]) -> Address[A]:
         """Whichever actor has `name`, now or after any number of restarts."""
         check_name(name)
-        return Address(Route(self._node, name, cls), TARGETS_TIMEOUT)
+        node = self._node
+        return Address(node.names.route(node, name, cls), TARGETS_TIMEOUT)
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback` with each event, on the system's loop. Returns a way to unsubscribe."""

@@ -15,12 +15,11 @@ from exeunt._runtime import exits, signals
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.context import Context
 from exeunt._runtime.errors import StartAborted
-from exeunt._runtime.events import ActorStarted
 from exeunt._runtime.handlers import Handler
 from exeunt._runtime.reply import Later
 from exeunt._runtime.requests import BEGUN
 from exeunt._runtime.runner import Runner
-from exeunt._runtime.spawning import start_clock
+from exeunt._runtime.spawning import start_clock, started
 from exeunt._runtime.text import seconds, show
 
 if TYPE_CHECKING:
@@ -74,6 +73,8 @@ def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
     handler, request = cell.turn, cell.request
     assert handler is not None
     cell.request = None
+    if cell.leased:
+        signals.end_lease(cell)
     if handler.tokens:
         handler.reset_carried()
     if cell.life.force:
@@ -86,7 +87,7 @@ def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
             else:
                 request._finish(result)
         elif handler is _START:
-            _started(cell)
+            started(cell)
         return
     elif isinstance(error, handler.raises):
         if request is None or not request._fail(error):
@@ -156,7 +157,7 @@ def _follow_life(cell: Cell, in_task: bool) -> Turn | None:
     while not cell.calm:
         phase = cell.life.phase
         if phase is STARTING:
-            if cell.settings.name is not None and cell.node.names.must_wait(cell):
+            if cell.barred:
                 break
             if turn := _begin(cell, (_START, (cell,), None, None), cell.settings.start_timeout):
                 start_clock(cell)
@@ -193,7 +194,11 @@ def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
     cell.turn, cell.request = handler, request
     if handler.carried:
         handler.set_carried()
-    began = 0.0 if timeout is None else cell.node.loop.time()
+    began = 0.0
+    if timeout is not None:
+        if cell.node.warden is not None:
+            signals.lease(cell, timeout + cell.grace, _outlasted(handler, timeout))
+        began = cell.node.loop.time()
     result = error = None
     try:
         call = handler.invoke or getattr(cell.actor, handler.name)
@@ -206,11 +211,14 @@ def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
         return _unless_cancelled(cell, result)
     # Nothing can interrupt a plain turn, but one that was too long still has its consequence.
     if timeout is not None and cell.node.loop.time() - began > timeout:
-        option = "start_timeout" if handler is _START else "turn_timeout"
-        why = Cause("{}() outlasted its {} of {}", handler.name, option, seconds(timeout))
-        signals.kill(cell, why)
+        signals.kill(cell, _outlasted(handler, timeout))
     end_turn(cell, result, error)
     return None
+
+
+def _outlasted(handler: Handler, timeout: float) -> Cause:
+    option = "start_timeout" if handler is _START else "turn_timeout"
+    return Cause("{}() outlasted its {} of {}", handler.name, option, seconds(timeout))
 
 
 def _is_coroutine(result: object) -> bool:
@@ -238,19 +246,6 @@ def _start(cell: Cell) -> Any:
     _set_attribute(actor, "_exeunt_ctx", Context(cell))
     cell.actor = actor
     return None if cell.life.force else actor.on_start()
-
-
-def _started(cell: Cell) -> None:
-    start, cell.start = cell.start, None
-    assert start is not None
-    cell.life = lifecycle.start(cell.life)
-    cell.calm = cell.held is None and cell.life.phase is RUNNING
-    node, ref = cell.node, cell.ref
-    if node.subscribers.active:
-        node.emit(ActorStarted(ref))
-    if cell.settings.name is not None:
-        node.names.hand_over(cell)
-    start._finish(ref)
 
 
 def _stop(cell: Cell) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from exeunt._rules.lifecycle import EXITING, PUBLISHED, RUNNING, SETTLED, Phase
 from exeunt._runtime import alarms, causes
 from exeunt._runtime.errors import ActorStuck, StartError
-from exeunt._runtime.reply import Reply
+from exeunt._runtime.reply import LOOK_EVERY, Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
@@ -27,8 +27,7 @@ class Start(Reply[Any]):
     def fail(self) -> None:
         """The actor ended while it was starting, and has now settled or is stuck."""
         cell, story = self.cell, causes.story(self.cell)
-        assert cell.life.reason is not None
-        if cell.stuck:
+        if cell.stuck or cell.life.reason is None:
             self._fail(stuck_error(cell))
         else:
             error = StartError(f"{cell} failed to start: {story}", reason=cell.life.reason)
@@ -55,7 +54,7 @@ class Ending(Reply[Any]):
     The cell knows of it only while someone waits, so a poll with a timeout leaves nothing behind.
     """
 
-    __slots__ = ("_cell", "_until")
+    __slots__ = ("_cell", "_patient", "_until")
 
     def __init__(self, cell: Cell, until: Phase) -> None:
         Reply.__init__(self, cell.node)
@@ -83,11 +82,20 @@ class Ending(Reply[Any]):
         return True
 
     def _attend(self) -> None:
+        cell = self._cell
+        self._patient = cell.stuck
+        cell.watch(self._changed)
         self._look()
-        self._node.call(self._watch)
+        if self._outcome:
+            cell.unwatch(self._changed)
+        elif self._patient:
+            self._node.hub.call(self._wait_a_grace)
+        elif cell.stuck:  # on another thread, just now
+            self._changed()
 
     def _give_up(self) -> None:
-        self._node.call(self._unwatch)
+        self._cell.unwatch(self._changed)
+        alarms.cancel(self.alarm)
 
     def _source(self) -> Cell:
         return self._cell
@@ -95,26 +103,24 @@ class Ending(Reply[Any]):
     def _blocker(self, waiter: Cell) -> Cell | None:
         return self._cell
 
-    def _watch(self) -> None:
-        self._look()
-        if self._waiters and not self._outcome:
-            self._cell.watch(self._changed)
-            if self._cell.stuck and self.alarm is None:
-                # Whoever asks again may just have freed it, so it gets another grace.
-                self.alarm = self._node.alarms.after(self._cell.grace, self._changed)
+    def _look_from_afar(self) -> float:
+        # A warden tells the watchers itself, and gives those who ask again their grace.
+        return LOOK_EVERY if self._node.warden else super()._look_from_afar()
 
-    def _unwatch(self) -> None:
-        if not self._waiters:
-            self._cell.unwatch(self._changed)
-            alarms.cancel(self.alarm)
-            self.alarm = None
+    def _wait_a_grace(self) -> None:
+        """Whoever asks again about a stuck actor may just have freed it."""
+        self.alarm = self._node.hub.alarms.after(self._cell.grace, self._out_of_patience)
+
+    def _out_of_patience(self) -> None:
+        self._patient = False
+        self._changed()
 
     def _changed(self) -> None:
         self._look()
-        if self._cell.stuck and not self._outcome:
+        if self._cell.stuck and not self._outcome and not self._patient:
             self._fail(stuck_error(self._cell))
         if self._outcome:
-            self._unwatch()
+            self._cell.unwatch(self._changed)
 
 
 class Over(Ending):
@@ -145,16 +151,17 @@ def culprits(cells: list[Cell]) -> list[Cell]:
     found = []
     while cells:
         cell = cells.pop()
-        if cell.belongings is not None:
-            cells.extend(cell.belongings.stuck_children)
-            if cell.belongings.overdue:
+        if (belongings := cell.belongings) is not None:
+            cells.extend(list(belongings.stuck_children))
+            if belongings.overdue:
                 found.append(cell)
-    return found
+    return list(dict.fromkeys(found))
 
 
 def describe_stuck(cells: list[Cell]) -> str:
     return "; ".join(
-        f"{cell} is stuck in {', '.join(cell.belongings.overdue.values())} ({causes.story(cell)})"
+        f"{cell} is stuck in {', '.join(cell.belongings.overdue.values())} "
+        f"({causes.story(cell) or cell.node.blocked})"
         for cell in cells
         if cell.belongings is not None
     )

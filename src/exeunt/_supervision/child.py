@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from exeunt._rules.lifecycle import RUNNING
-from exeunt._rules.reasons import SHUTDOWN, ExitReason
+from exeunt._rules.reasons import KILLED, SHUTDOWN, ExitReason
 from exeunt._rules.restart import next_backoff, should_restart
 from exeunt._runtime import causes, signals, spawning
 from exeunt._runtime.causes import Cause
@@ -67,6 +67,7 @@ class Child:
         "_on_exit",
         "_started_at",
         "cell",
+        "early_exit",
         "holds",
         "id",
         "reason",
@@ -92,6 +93,7 @@ class Child:
         self._on_exit = on_exit
         self.cell: Cell | None = None  # the latest actor, alive or not
         self.running = False  # it has started, and its exit has not been dealt with
+        self.early_exit = False  # from another node, its exit came before its start was seen
         self.wanted = False  # if it ends, it may be replaced
         self.ticket: object = None  # stands for the restart that it is waiting for
         self.holds: list[Hold] | None = None
@@ -109,8 +111,7 @@ class Child:
 
     def launch(self) -> Start:
         start = spawning.spawn(self.supervisor.node, self.spec, self.supervisor, self)
-        # A spawn that is refused its name never becomes an actor.
-        self.cell = None if start._outcome else start.cell
+        self.cell, self.early_exit = start.cell, False
         return start
 
     def started(self, *, replacing: bool) -> Ref[Any]:
@@ -124,6 +125,8 @@ class Child:
             node.emit(ChildRestarted(ref, self.supervisor.ref, self.id, self.restarts, self.reason))
         if not self.cell.dead:
             self._give_up_holds()  # any that are left are for descendants that did not come back
+        if self.early_exit:
+            self._exited(self.cell)
         return ref
 
     def failed_to_start(self, error: BaseException) -> None:
@@ -142,9 +145,9 @@ class Child:
         self._give_up_holds()
 
     def should_restart(self, cell: Cell) -> bool:
-        assert cell.life.reason is not None
+        reason = cell.life.reason or KILLED  # one whose thread is blocked has yet to learn of it
         failed = cell.cleanup_failure is not None
-        return should_restart(self.spec._settings.restart, cell.life.reason, cleanup_failed=failed)
+        return should_restart(self.spec._settings.restart, reason, cleanup_failed=failed)
 
     def backoff(self) -> float:
         """Seconds to wait before the next attempt to start it."""
@@ -159,21 +162,39 @@ class Child:
         """Its supervisor is ending, so only an ancestor's restart can bring it back."""
         holds, self.holds = self.holds, None
         for hold in holds or ():
-            hold.entrust(self.successor())
+            self._keep(hold)
 
     # As a Ward.
 
-    def successor(self) -> Child | None:
-        child: Any = self
-        while child is not None and child.wanted:
-            if child.supervisor.life.phase <= RUNNING:
-                return child  # type: ignore[no-any-return]
-            child = child.supervisor.ward
-        return None
+    def keep(self, hold: Hold) -> None:
+        self.supervisor.node.call(self._keep, hold)
 
     def exited(self, cell: Cell) -> None:
-        assert cell.life.reason is not None
-        self.reason, self.why = cell.life.reason, causes.story(cell)
+        self.supervisor.node.call(self._exited, cell)
+
+    def _keep(self, hold: Hold) -> None:
+        child, node = self, self.supervisor.node
+        while child.wanted:
+            above = child.supervisor.ward
+            if child.supervisor.life.phase <= RUNNING:
+                if child.holds is None:
+                    child.holds = []
+                if hold not in child.holds[-1:]:
+                    child.holds.append(hold)
+                return
+            if above is None:
+                break
+            if not (isinstance(above, Child) and above.supervisor.node is node):
+                above.keep(hold)
+                return
+            child = above
+        hold.give_up()
+
+    def _exited(self, cell: Cell) -> None:
+        if cell is not self.cell:
+            return
+        self.early_exit = not self.running
+        self.reason, self.why = cell.life.reason or KILLED, causes.story(cell)
         if self.running and not self.should_restart(cell):
             self.wanted = False
             self._give_up_holds()

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from exeunt._rules.checks import check_count
 from exeunt._rules.lifecycle import RUNNING
 from exeunt._rules.reasons import ExitReason, Shutdown
-from exeunt._runtime import signals
+from exeunt._runtime import delivery, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.context import Context
-from exeunt._runtime.handlers import Handler, Kind
+from exeunt._runtime.handlers import FENCE, Kind
 from exeunt._runtime.mailbox import BoundedMailbox
 from exeunt._runtime.requests import Request
 from exeunt._runtime.signals import Signal
@@ -30,9 +30,6 @@ if TYPE_CHECKING:
     from exeunt._runtime.node import Node
 
 A = TypeVar("A")
-
-# Follows each message into its worker. When it is answered, that message's turn is over.
-_FENCE = Handler("report_idle", lambda: None)
 
 
 class PoolCell(Cell):
@@ -49,6 +46,8 @@ class PoolCell(Cell):
         while issubclass(self._worker._kind.cls, Pool):
             self._worker = self._worker._args[0]
         self.mailbox, self.express = None, 0
+        if (placement := spec._args[0]._settings.placement) is not None:
+            self.packer = placement._packer()
         settings = self.settings
         self._backlog = BoundedMailbox(settings.mailbox or inf, settings.overflow, self.discard)
         self._idle: OrderedDict[Cell, None] = OrderedDict()
@@ -82,14 +81,14 @@ class PoolCell(Cell):
     def enqueue(self, message: Message) -> None:
         if self.dead:
             return
-        signal = message[1][-1] if message[1] else None
+        signal = message[1][-1] if message[0].invoke and message[1] else None
         if isinstance(signal, Signal) and signal.from_parent:
             self._limit_waiting(signal)
         self._backlog.append(message)
         self._dispatch()
 
     def add_worker(self, worker: Cell) -> None:
-        if not worker.dead:
+        if not (worker.dead or worker.stuck):
             self._idle[worker] = None
             self._dispatch()
 
@@ -123,7 +122,7 @@ class PoolCell(Cell):
     def _dispatch(self) -> None:
         backlog, idle = self._backlog, self._idle
         while backlog and self.life.phase is RUNNING and not self._paused:
-            if backlog[0][0].invoke is not None and backlog[0][0] is not _FENCE:
+            if backlog[0][0].invoke is not None and backlog[0][0] is not FENCE:
                 self._paused = True  # what follows a marker must not be handed out
                 super().enqueue(backlog.popleft())
                 self.remind(self.resume)
@@ -132,15 +131,15 @@ class PoolCell(Cell):
             elif (worker := idle.popitem(last=False)[0]).life.phase is RUNNING:
                 # One that is in a turn of its own, such as a timer's, gets only the fence.
                 if not worker.in_turn():
-                    worker.admit(backlog.popleft(), promised=True)
+                    delivery.pass_on(worker, backlog.popleft(), promised=True)
                 self._fence(worker)
 
     def _fence(self, worker: Cell) -> None:
         self._working += 1
-        fence = Request(worker, _FENCE.name, None, False)
+        fence = Request(worker, FENCE.name, None, False)
         fence.caller = None
         fence._join(partial(self.node.post, self._turn_over, worker))
-        worker.enqueue((_FENCE, (), None, fence))
+        delivery.pass_on(worker, (FENCE, (), None, fence), promised=True)
 
     def _turn_over(self, worker: Cell) -> None:
         self._working -= 1

@@ -190,9 +190,9 @@ class UnorderedBrood(Brood):
     def _remove(self, child: Child) -> None:
         child.give_up()
         self._leaving.add(child)
-        self._forget_if_settled(child)
-        if child in self._leaving and child.cell is not None:
+        if child.cell is not None and child.cell.life.phase is not SETTLED:
             child.cell.watch(partial(self.cell.remind, self._forget_if_settled, child))
+        self._forget_if_settled(child)
 
     def _forget_if_settled(self, child: Child) -> None:
         if child in self._leaving and (child.cell is None or child.cell.life.phase is SETTLED):

@@ -62,7 +62,12 @@ class Recorder:
         exits = self.of(ActorExited)
         found = [end for event in exits for end in (event.reason, event.ref.cleanup_failure)]
         panics = dict.fromkeys(end for end in found if isinstance(end, Panic))
-        return [panic for panic in panics if not isinstance(panic.error, self._expected)]
+        return [panic for panic in panics if not self._expects(panic)]
+
+    def _expects(self, panic: Panic) -> bool:
+        if panic.error is None:  # it could not make the trip from another process
+            return any(error.__name__ == panic.type_name for error in self._expected)
+        return isinstance(panic.error, self._expected)
 
     def _record(self, event: Event) -> None:
         self.events.append(event)

@@ -1,0 +1,1 @@
+"""Ways to start a node somewhere else. Every node runs the same runtime."""

@@ -1,0 +1,326 @@
+"""What two neighbouring processes say to each other.
+
+Processes form a tree. A proxy always lies on the path to its actor, and an operation on it is
+passed on hop by hop. Each hop is first in, first out, so no news overtakes its cause.
+
+A frame is a tuple of plain data that begins with the name of the `on_` method that takes it. When
+a ref first crosses a channel, the sender begins to report that actor's life over it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from typing import Any, Protocol, TypeAlias
+
+from exeunt._placement import codec
+from exeunt._placement.codec import Packed
+from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
+from exeunt._rules.lifecycle import SETTLED
+from exeunt._rules.reasons import NO_PROC
+from exeunt._runtime import delivery, links, signals, spawning
+from exeunt._runtime.causes import Cause, log
+from exeunt._runtime.cell import Cell
+from exeunt._runtime.events import DeadLetter
+from exeunt._runtime.handlers import FENCE, Handler, Message
+from exeunt._runtime.names import Route
+from exeunt._runtime.node import Node
+from exeunt._runtime.ref import Ref, Target
+from exeunt._runtime.reply import Failed
+from exeunt._runtime.requests import BEGUN, Request
+
+Frame: TypeAlias = tuple[Any, ...]
+Key: TypeAlias = tuple[str, int]
+
+_OPERATIONS: dict[str, Callable[..., object]] = {
+    operation.__name__: operation
+    for operation in (
+        *(signals.stop, signals.drain, signals.kill, signals.receive),
+        *(links.accept_link, links.accept_unlink, links.end_unlink),
+        *(spawning.grant, spawning.refuse),
+    )
+}
+
+
+class Transport(Protocol):
+    """Carries frames in order, and hands those that arrive to `Channel.receive` on the hub."""
+
+    def send(self, frame: Frame) -> None:
+        """Queue a frame for the next batch."""
+
+    def flush(self, *, wait: bool = False) -> None:
+        """Send the batch now. With `wait`, return only once it is out of this process."""
+
+
+class Served(Request):
+    """A request that came over a channel. If it goes on over another, its answer stays packed."""
+
+    __slots__ = ()
+
+
+class Sealed:
+    __slots__ = ("failed", "packed")
+
+    def __init__(self, packed: Packed, failed: bool) -> None:
+        self.packed = packed
+        self.failed = failed
+
+
+class Channel:
+    """One end. It is used on the hub, except where noted."""
+
+    def __init__(self, hub: Node, limit: int) -> None:
+        self.hub = hub
+        self.limit = limit
+        self.packer = partial(codec.pack_message, limit)
+        self.transport: Transport
+        self.closed = False
+        self.proxies: dict[Key, Proxy] = {}  # for the actors that lie this way
+        self.exported: dict[Cell, None] = {}  # the cells whose lives are reported this way
+        self.asked: dict[int, Request] = {}
+        self.serving: dict[int, Served] = {}
+        self._serial = itertools.count(1)
+        self._takers = {name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"}
+
+    def send(self, *frame: object) -> None:
+        if not self.closed:
+            self.transport.send(frame)
+
+    def receive(self, frames: list[Frame]) -> None:
+        takers = self._takers
+        for frame in frames:
+            try:
+                if not self.closed:
+                    takers[frame[0]](*frame[1:])
+            except Exception:
+                log.exception("The runtime failed on a %r frame", frame[0])
+        self.hub.scheduler.hurry()
+
+    def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
+        """A kill has been sent."""
+
+    def has_settled(self, proxy: Proxy) -> bool:
+        """The real actor has settled. Returns whether its proxy may, before the channel closes."""
+        self.forget(proxy)
+        return True
+
+    def forget(self, proxy: Proxy) -> None:
+        if self.proxies.pop(proxy.key, None):
+            self.hub.known.pop(proxy.key, None)
+
+    # Refs, and the lives of their actors.
+
+    def to_wire(self, packed: Packed) -> tuple[bytes, list[Frame]]:
+        return packed.data, [self.introduce(cell) for cell in packed.cells]
+
+    def from_wire(self, wire: tuple[bytes, list[Frame]]) -> Packed:
+        return Packed(wire[0], [self.meet(*introduction) for introduction in wire[1]])
+
+    def introduce(self, cell: Cell) -> Frame:
+        """All that the other end needs, to find `cell` or to make a proxy for it."""
+        theirs = isinstance(cell, Proxy) and cell.channel is self
+        if not theirs and cell not in self.exported and cell.life.phase is not SETTLED:
+            self.follow(cell)
+            if cell.life.phase is SETTLED:  # on another thread, just now
+                self._unfollow(cell)
+        return tuple(Identity.of(cell)), theirs, self._encode_state(_state_of(cell, brief=True))
+
+    def meet(self, identity: Frame, ours: bool, state: Frame) -> Cell:
+        key = identity[:2]
+        if known := self.hub.known.get(key):
+            return known
+        proxy = self.proxies[key] = self.hub.known[key] = Proxy.of(self, Identity(*identity))
+        if ours:  # it has settled here, and been forgotten
+            late = Outcome(NO_PROC, Cause("had already ended"), None)
+            proxy.follow(SETTLED, True, self._decode_outcome(state[2]) or late, False)
+        else:
+            self.on_state(key, state)
+        return proxy
+
+    def follow(self, cell: Cell) -> None:
+        self.exported[cell] = None
+        self.hub.known[cell.key] = cell
+        cell.followers = [*(cell.followers or ()), self._report]
+
+    def _unfollow(self, cell: Cell) -> None:
+        self.exported.pop(cell, None)
+        cell.followers = [f for f in cell.followers or () if f != self._report] or None
+        if not isinstance(cell, Proxy) and (cell.life.phase is SETTLED or not cell.followers):
+            self.hub.known.pop(cell.key, None)
+
+    def _report(self, cell: Cell) -> None:
+        """On the cell's own thread."""
+        self.hub.call(self._send_state, cell, _state_of(cell))
+
+    def _send_state(self, cell: Cell, state: Frame) -> None:
+        if cell in self.exported:
+            self.send("state", cell.key, self._encode_state(state))
+            if state[0] == SETTLED:
+                self._unfollow(cell)
+
+    def _encode_state(self, state: Frame) -> Frame:
+        phase, has_started, packed, stuck = state
+        return phase, has_started, packed and self.to_wire(packed), stuck
+
+    def _decode_outcome(self, wire: Any) -> Outcome | None:
+        return Outcome(*self.from_wire(wire).load(self.hub)) if wire else None
+
+    def on_state(self, key: Key, state: Frame) -> None:
+        if proxy := self.proxies.get(key):
+            proxy.follow(state[0], state[1], self._decode_outcome(state[2]), state[3])
+
+    # Signals and links.
+
+    def send_operation(self, proxy: Proxy, operation: Callable[..., object], args: Any) -> None:
+        if operation is signals.receive:
+            signal = args[0]
+            source = signal.source and signal.source.ref
+            args = (source, signal.reason, signal.cause, signal.from_parent)
+        else:
+            args = tuple(arg.ref if isinstance(arg, Cell) else arg for arg in args)
+        self.send("operation", proxy.key, operation.__name__, self.to_wire(codec.pack(args)))
+
+    def on_operation(self, key: Key, name: str, wire: Any) -> None:
+        loaded = self.from_wire(wire).load(self.hub)
+        args: Frame = tuple(arg._target if isinstance(arg, Ref) else arg for arg in loaded)
+        cell, operation = self.hub.known.get(key), _OPERATIONS[name]
+        if operation is signals.receive:
+            source, reason, cause, from_parent = args
+            args = (signals.Signal(source, reason, cause, from_parent=from_parent),)
+        if cell is None or cell.dead:
+            if cell is not None and operation is links.accept_unlink:
+                args[0].do(links.end_unlink, cell)
+        elif isinstance(cell, Proxy):
+            cell.relay(operation, args)
+        elif operation is signals.kill:
+            signals.send_kill(cell, *args)
+        else:
+            # The proxy of the peer takes the peer's end, and so makes the notice at its death.
+            if operation is links.accept_link:
+                args[0].need_edges().link(cell)
+            elif operation is links.accept_unlink:
+                links.drop_link(args[0], cell)
+            cell.do(operation, *args)
+
+    # Messages.
+
+    def send_message(self, key: object, message: Message, promised: bool) -> None:
+        handler, args, _, request = message
+        body = self.to_wire(args) if isinstance(args, Packed) else None
+        serial, is_send = 0, False
+        if request is not None:
+            serial, is_send = next(self._serial), request.is_send
+            self.asked[serial] = request
+            request.stage = BEGUN  # from here on, no one on this side can say that it did not run
+            request.withdraw = partial(self._withdraw, serial)
+        args = () if body else args
+        self.send("message", key, handler.name, args, body, serial, is_send, promised)
+
+    def find_target(self, key: Any) -> Target | None:
+        return self.hub.known.get(key)
+
+    def on_message(
+        self, key: Any, name: str, args: Any, body: Any, serial: int, is_send: bool, promised: bool
+    ) -> None:
+        hub, target = self.hub, self.find_target(key)
+        args = self.from_wire(body) if body else args
+        request = None
+        if serial:
+            request = self.serving[serial] = Served(
+                target or Route(hub, "it", None), name, None, is_send
+            )
+            request._waiters.append(partial(self._answered, serial, request))
+        if isinstance(target, Cell):
+            handler = target.handlers.get(name) or (target.model.named(name) if name else FENCE)
+            delivery.pass_on(target, (handler, args, None, request), promised)
+        elif target is not None:
+            target.admit((Handler(name), args, None, request), promised)
+        else:
+            hub.emit(DeadLetter(None, None, name, "dead", (), {}))
+            if request is not None:
+                delivery.fail(request, NO_PROC, Cause("it had already ended"))
+
+    def _answered(self, serial: int, request: Served) -> None:
+        """On the thread that answered, so that the result is packed before anything changes it."""
+        outcome = request._outcome[0]
+        if not (codec.is_plain(outcome) or type(outcome) is Sealed):
+            outcome = self._seal(outcome, request.name)
+        if self.hub.thread == get_ident():
+            self._send_reply(serial, outcome)
+        else:
+            self.hub.post(self._send_reply, serial, outcome)
+
+    def _seal(self, outcome: object, name: str) -> Sealed:
+        try:
+            if not isinstance(outcome, Failed):
+                return Sealed(codec.pack(outcome, f"The result of {name}()", self.limit), False)
+            error = outcome.error
+        except (TypeError, ValueError) as refusal:
+            error = refusal.with_traceback(None)
+        return Sealed(codec.pack_error(error, self.limit), True)
+
+    def _send_reply(self, serial: int, outcome: object) -> None:
+        request = self.serving.pop(serial, None)
+        if request is None:
+            return
+        if type(outcome) is Sealed:
+            self.send("reply", serial, None, self.to_wire(outcome.packed), outcome.failed)
+        else:
+            self.send("reply", serial, outcome, None, False)
+        # A run of the same message is answered in batches. Any other turn may be long.
+        cell: Any = request.target
+        mailbox = cell.mailbox if cell.node is self.hub else None
+        if not (mailbox and mailbox[0][0].name == request.name) and not self.closed:
+            self.transport.flush()
+
+    def on_reply(self, serial: int, value: Any, body: Any, failed: bool) -> None:
+        packed = self.from_wire(body) if body else None
+        request = self.asked.pop(serial, None)
+        if request is None:
+            return
+        request.withdraw = None
+        if packed is None:
+            request._finish(value)
+        elif isinstance(request, Served):
+            request._finish(Sealed(packed, failed))
+        else:
+            try:
+                value = packed.load(self.hub)
+            except BaseException as error:
+                value, failed = error, True
+            if not failed:
+                request._finish(value)
+            elif isinstance(request.target, Proxy):
+                request.target.fail(request, value)
+            else:
+                request._fail(value)
+
+    def _withdraw(self, serial: int) -> None:
+        if request := self.asked.pop(serial, None):
+            self.send("withdraw", serial)
+            if isinstance(request.target, Proxy) and request.target.tally is not None:
+                request.target.tally.discount(request)
+
+    def on_withdraw(self, serial: int) -> None:
+        if request := self.serving.pop(serial, None):
+            request._waiters.clear()
+            request._give_up()
+
+    def close(self) -> None:
+        """Nothing more will be sent or heard."""
+        self.closed = True
+        for serial in list(self.serving):
+            self.on_withdraw(serial)
+        for cell in list(self.exported):
+            self._unfollow(cell)
+
+
+def _state_of(cell: Cell, *, brief: bool = False) -> Frame:
+    """A `brief` one has no refs in it, so that introductions cannot lead round in a circle."""
+    phase, has_started, outcome = cell.life.phase, cell.start is None, outcome_of(cell)
+    packed = outcome and codec.pack(tuple(outcome))
+    if outcome and packed and packed.cells and brief:
+        packed = codec.pack((codec.without_refs(outcome.reason), outcome.cause, None))
+    return int(phase), has_started, packed, cell.stuck

@@ -1,0 +1,52 @@
+"""A node in a process of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, final
+
+from exeunt._rules.checks import check_count
+from exeunt._runtime.cell import Cell, Ward
+from exeunt._runtime.guarded import require_posix
+from exeunt._runtime.node import Node
+from exeunt._runtime.placement import Packer, Placement
+from exeunt._runtime.spec import Spec
+
+MAX_MESSAGE_SIZE = 256 * 2**20
+
+
+def check_message_size(size: int) -> None:
+    check_count("max_message_size", size, least=1024)
+
+
+def packer(limit: int) -> Packer:
+    from exeunt._placement.codec import pack_message
+
+    return partial(pack_message, limit)
+
+
+@final
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OnProcess(Placement):
+    """Runs an actor, with its children, in a fresh interpreter. A kill always works there.
+
+    Args:
+        max_message_size: The most bytes that a message or a result may take when pickled.
+    """
+
+    max_message_size: int = MAX_MESSAGE_SIZE
+
+    def __post_init__(self) -> None:
+        require_posix("OnProcess")
+        check_message_size(self.max_message_size)
+
+    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+        # Not at the top, since they load cloudpickle and `import exeunt` must not.
+        from exeunt._placement.downlink import place
+        from exeunt._placement.worker import WorkerProcess
+
+        return place(hub, spec, parent, ward, self.max_message_size, WorkerProcess)
+
+    def _packer(self) -> Packer:
+        return packer(self.max_message_size)

@@ -1,0 +1,232 @@
+"""A cell that stands for an actor in another process.
+
+It goes through the same life as any cell, driven by reports from the real one. So waits, monitors,
+names and supervisors need to know nothing of processes, and if the process is lost, the proxy
+simply ends by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from exeunt._placement.tally import Tally
+from exeunt._rules.lifecycle import EXITING, PUBLISHED, RELEASING, RUNNING, SETTLED, STOPPING, Life
+from exeunt._rules.reasons import NO_PROC, ExitReason, Panic
+from exeunt._runtime import delivery, exits, links, signals, spawning
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.cell import Args, Cell, Ward
+from exeunt._runtime.errors import ActorStopped
+from exeunt._runtime.handlers import FENCE, Kind
+from exeunt._runtime.requests import BEGUN, QUEUED, Request
+from exeunt._runtime.spec import Settings, Spec
+
+if TYPE_CHECKING:
+    from exeunt._placement.channel import Channel
+    from exeunt._runtime.handlers import Message
+
+
+class Identity(NamedTuple):
+    """What does not change about an actor, as plain data."""
+
+    origin: str
+    number: int
+    class_name: str
+    model_name: str
+    handlers: tuple[str, ...]
+    ask_timeout: float | None
+    name: str | None
+    shutdown_timeout: float | None
+    mailbox: int | None
+    overflow: Any
+
+    @staticmethod
+    def of(cell: Cell) -> Identity:
+        settings = cell.settings
+        return Identity(
+            cell.origin,
+            cell.number,
+            cell.kind.cls.__name__,
+            cell.class_name,
+            cell.model.handler_names(),
+            cell.ask_timeout,
+            settings.name,
+            settings.shutdown_timeout,
+            settings.mailbox,
+            settings.overflow,
+        )
+
+
+class Outcome(NamedTuple):
+    reason: ExitReason
+    cause: Cause | None
+    cleanup_failure: Panic | None
+
+
+class Proxy(Cell):
+    __slots__ = ("announces", "channel", "logs", "tally")
+
+    def __init__(
+        self, channel: Channel, spec: Spec[Any], parent: Cell | None, ward: Ward | None
+    ) -> None:
+        super().__init__(channel.hub, spec, parent, ward)
+        self.channel = channel
+        self.logs = self.announces = False
+        self.mailbox, self.express, self.busy = None, 0, True  # it never has a step of its own
+        self.packer = channel.packer
+        refuses = self.settings.overflow == "refuse" and self.settings.mailbox
+        self.tally = Tally(refuses) if refuses else None
+        # It can be neither published nor settled until the real one has been.
+        belongings = self.need_belongings()
+        belongings.awaited.add(channel)
+        belongings.running.add(channel)
+
+    @staticmethod
+    def of(channel: Channel, identity: Identity) -> Proxy:
+        kind = _likeness(identity.class_name, (), None)
+        settings = Settings(
+            name=identity.name,
+            start_timeout=None,
+            shutdown_timeout=identity.shutdown_timeout,
+            mailbox=identity.mailbox,
+            overflow=identity.overflow,
+        )
+        proxy = Proxy(channel, Spec(kind, (), {}, settings), None, None)
+        proxy.origin, proxy.number = identity.origin, identity.number
+        proxy.model = _likeness(identity.model_name, identity.handlers, identity.ask_timeout)
+        proxy.handlers = proxy.model.handlers
+        return proxy
+
+    def activity(self) -> str:
+        return super().activity() if self.dead or self.start else "is in another process"
+
+    def begin(self) -> None:
+        pass
+
+    def wake(self) -> None:
+        if self.dead:
+            self.node.post(exits.proceed, self)
+
+    def admit(self, message: Message, promised: bool = False) -> bool:
+        if self.dead:
+            return super().admit(message, promised)
+        if message[3] is not None:
+            message[3].target = self
+        tally = self.tally if message[0] is not FENCE else None
+        if tally is not None and tally.is_full() and message[3] is None and not promised:
+            self.discard(message, "full")
+            return False
+        packed = delivery.converted(self, message, _pack)
+        if packed is None:
+            return False
+        if tally is not None:
+            fence = tally.count(self, message[3])
+            self.channel.send_message(self.key, (FENCE, (), None, fence), True)
+        self.channel.send_message(self.key, packed, promised)
+        return True
+
+    def fail(self, request: Request, error: BaseException) -> None:
+        """A caller that is linked to the actor hears from the link first (X1)."""
+        linked = self.edges is not None and request.caller in self.edges.links
+        if linked and self.life.phase is RELEASING and isinstance(error, ActorStopped):
+            request.stage = BEGUN if error.may_have_run else QUEUED
+            self.owe(request)
+        else:
+            request._fail(error)
+
+    def limit(self) -> Tally | None:
+        return self.tally
+
+    def do(self, operation: Callable[[Cell, *Args], object], *args: *Args) -> None:
+        if self.node.thread == get_ident():
+            self._do(operation, args)
+        else:
+            self.node.post(self._do, operation, args)
+
+    def _do(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if operation is signals.receive and args[0].notice:
+            # The actor's own process makes the notice, from its proxy of the sender.
+            links.drop_link(self, args[0].source)
+        elif operation is links.link_refused:
+            links.drop_link(self, args[0])
+        elif self.dead:
+            self.node.kills_in_transit.pop(self, None)
+            if operation in (links.accept_link, links.accept_unlink):
+                operation(self, *args)
+        else:
+            if operation is links.accept_link:
+                links.accept_link(self, *args)
+                args = (args[0], None)
+            elif operation is links.accept_unlink:
+                links.drop_link(self, *args)
+            self.relay(operation, args)
+
+    def relay(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """Pass an operation on toward the real actor."""
+        self.channel.send_operation(self, operation, args)
+        kills = operation is signals.kill or (operation is signals.receive and args[0].kills)
+        if kills:
+            self.node.kills_in_transit.pop(self, None)
+            self.channel.expect_exit(self, args[0] if operation is signals.kill else args[0].cause)
+        if (kills or operation is signals.stop) and self.life.phase is RUNNING:
+            self.life = Life(EXITING)  # so that no one takes it for a child that will stay
+        elif operation in (spawning.grant, spawning.refuse):
+            operation(self, *args)
+
+    def follow(self, phase: int, has_started: bool, outcome: Outcome | None, stuck: bool) -> None:
+        """Catch up with the real actor. A report that is out of date changes nothing."""
+        if has_started and self.start is not None and not self.dead:
+            spawning.started(self)
+        if outcome is None:
+            if phase > RUNNING and self.life.phase is RUNNING:
+                self.life = Life(EXITING)
+                self.report()
+            return
+        if self.life.phase is SETTLED:
+            return
+        belongings = self.need_belongings()
+        self.cleanup_failure = self.cleanup_failure or outcome.cleanup_failure
+        self.end(outcome.reason, outcome.cause)
+        if phase >= PUBLISHED:
+            belongings.awaited.clear()
+        if phase == SETTLED and self.channel.has_settled(self):
+            belongings.running.clear()
+        belongings.overdue.clear()
+        if stuck:
+            belongings.overdue[self.channel] = "another process"
+        exits.proceed(self)
+
+    def end(self, reason: ExitReason, cause: Cause | None) -> None:
+        """The death point."""
+        if not self.dead:
+            self.life, self.cause = Life(STOPPING, reason), cause
+            exits.die(self)
+
+    def let_go(self) -> None:
+        """The channel has closed, so nothing more will be heard, and nothing is left over there."""
+        if self.life.phase is RELEASING:
+            self.logs = self.announces
+        if self.belongings is not None:
+            self.belongings.awaited.clear()
+            self.belongings.overdue.clear()
+            self.belongings.gone(self.channel)
+
+
+def outcome_of(cell: Cell) -> Outcome | None:
+    if not cell.dead:
+        return None
+    return Outcome(cell.life.reason or NO_PROC, cell.cause, cell.cleanup_failure)
+
+
+def _pack(proxy: Cell, message: Message) -> Message:
+    assert proxy.packer is not None
+    return proxy.packer(message)
+
+
+@cache
+def _likeness(name: str, handlers: tuple[str, ...], ask_timeout: float | None) -> Kind:
+    """A class that takes the same messages as one that may not even be importable here."""
+    members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, print)}
+    return Kind.of(type(name, (), members))

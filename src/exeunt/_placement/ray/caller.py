@@ -1,0 +1,161 @@
+"""The starting end of the channel to a Ray actor."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from exeunt._placement.channel import Frame
+from exeunt._placement.downlink import Downlink
+from exeunt._placement.ray.ledger import Ledger
+from exeunt._placement.ray.node import HEARTBEAT, await_end
+from exeunt._rules.reasons import NO_CONNECTION
+from exeunt._runtime.text import printable
+
+# An answer is often followed by another request, whose call then saves one that would only wait.
+_LINGER = 0.002
+
+_AWAIT_END = ray.remote(await_end)
+
+
+class Caller:
+    """Results come on a thread of Ray's, and a thread of ours calls while the hub is too busy."""
+
+    def __init__(self, actor_class: Any, options: dict[str, Any], channel: Downlink) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError("OnRay needs a connection to Ray. Call ray.init() before spawning.")
+        self._channel = channel
+        self._hub = channel.hub
+        self._runtime_env = options.get("runtime_env")
+        self._lock = threading.RLock()
+        self._ledger = Ledger()
+        self._calls = self._waiting = 0
+        self._unreachable = self._lingering = self._dismissed = False
+        self._whereabouts: tuple[str, int] | None = None
+        self._over = threading.Event()
+        self._actor = actor_class.options(**options).remote(channel.limit)
+        self._pulse = threading.Thread(target=self._keep_calling, name="exeunt ray", daemon=True)
+        self._call()
+        self._pulse.start()
+
+    def send(self, frame: Frame) -> None:
+        with self._lock:
+            self._ledger.unsent.append(frame)
+            if len(self._ledger.unsent) == 1:
+                self._hub.post(self.flush)
+
+    def flush(self, *, wait: bool = False) -> None:
+        if self._ledger.unsent and self._whereabouts and not self._unreachable:
+            self._call()
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self.kill()
+
+    def kill(self) -> None:
+        # Any call would connect anew, to a cluster of its own making.
+        if ray.is_initialized():
+            ray.kill(self._actor)
+
+    # Calls.
+
+    def _call(self) -> None:
+        if self._over.is_set():
+            return
+        with self._lock:
+            self._calls += 1
+            self._waiting += 1
+            number, again = self._calls, self._unreachable
+            letter = self._whereabouts and self._ledger.write(again=again)
+        try:
+            if not ray.is_initialized():
+                raise RuntimeError("ray.shutdown() was called")
+            if letter is None:  # nothing runs there until we know where to look for its end
+                _then(self._actor.whereabouts.remote(), self._found)
+            else:
+                _then(self._actor.exchange.remote(number, again, letter), partial(self._got, again))
+        except Exception as error:
+            self._failed(error)
+
+    def _call_if_none_waits(self) -> None:
+        if not self._waiting:
+            self._call()
+
+    def _keep_calling(self) -> None:
+        while not self._over.wait(HEARTBEAT):
+            if not self._waiting or not ray.is_initialized():
+                self._call()
+
+    def _found(self, result: Future[Any]) -> None:
+        if error := result.exception():
+            self._failed(error)
+            return
+        with self._lock:
+            self._waiting -= 1
+            self._whereabouts = result.result()
+        self._hub.post(self._call_if_none_waits)
+
+    def _got(self, again: bool, result: Future[Any]) -> None:
+        if error := result.exception():
+            self._failed(error)
+            return
+        with self._lock:
+            self._waiting -= 1
+            self._unreachable &= not again
+            self._hub.post(self._receive, self._ledger.read(result.result()))
+
+    def _receive(self, frames: list[Frame]) -> None:
+        self._channel.receive(frames)
+        if self._channel.asked or self._ledger.unsent or not frames or frames[-1][0] != "reply":
+            self._call_if_none_waits()
+        elif not self._lingering and not self._over.is_set():
+            self._lingering = True
+            self._hub.alarms.after(_LINGER, self._lingered)
+
+    def _lingered(self) -> None:
+        self._lingering = False
+        self._call_if_none_waits()
+
+    # The end.
+
+    def _failed(self, error: BaseException) -> None:
+        with self._lock:
+            self._waiting -= 1
+            if isinstance(error, ActorUnavailableError):
+                self._unreachable = True  # it may come back, so the next heartbeat tries again
+            elif not self._over.is_set():
+                self._over.set()
+                self._hub.post(self._confirm, str(error).strip().splitlines()[-1:])
+
+    def _confirm(self, words: list[str]) -> None:
+        """Ray calls an actor dead as soon as it is told to kill it, even on a machine that it
+        cannot reach. A task that is bound to that machine ends only when the process has, or when
+        Ray has declared the machine dead.
+        """
+        what = printable(f"lost: its Ray actor is gone ({''.join(words)})")
+        self.kill()
+        if self._whereabouts is None or self._dismissed or not ray.is_initialized():
+            self._gone(what)
+            return
+        machine, pid = self._whereabouts
+        task = _AWAIT_END.options(
+            num_cpus=0,
+            runtime_env=self._runtime_env,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(machine, soft=False),
+        )
+        _then(task.remote(pid), lambda _: self._hub.post(self._gone, what))
+
+    def _gone(self, what: str) -> None:
+        self._pulse.join()
+        self._channel.gone(NO_CONNECTION, what)
+
+
+def _then(result: Any, callback: Callable[[Future[Any]], object]) -> None:
+    result.future().add_done_callback(callback)

@@ -1,0 +1,49 @@
+"""A first-in, first-out stream, out of calls that may be reordered or lost."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from typing import Any, TypeAlias
+
+# How many batches its sender has received in order; the number of its first batch; its batches.
+Letter: TypeAlias = tuple[int, int, list[bytes]]
+
+
+class Ledger:
+    """One end. It numbers each batch of frames, and keeps it until the other end has had it."""
+
+    def __init__(self) -> None:
+        self.unsent: list[Any] = []
+        self.sent = 0
+        self.acknowledged = 0
+        self._kept: deque[bytes] = deque()
+        self._received = 0
+        self._early: dict[int, bytes] = {}
+
+    def write(self, *, again: bool = False) -> Letter:
+        """The unsent frames, and with `again` all that have not been acknowledged."""
+        batches = []
+        if self.unsent:
+            batches.append(pickle.dumps(self.unsent, 5))
+            self.unsent = []
+            self.sent += 1
+            self._kept += batches
+        if again:
+            batches = list(self._kept)
+        return self._received, self.sent - len(batches), batches
+
+    def read(self, letter: Letter) -> list[Any]:
+        """The frames that are now next in order. None is ever returned twice."""
+        received, first, batches = letter
+        while self.acknowledged < received:
+            self.acknowledged += 1
+            self._kept.popleft()
+        for number, batch in enumerate(batches, first):
+            if number >= self._received:
+                self._early[number] = batch
+        frames = []
+        while self._received in self._early:
+            frames += pickle.loads(self._early.pop(self._received))
+            self._received += 1
+        return frames

@@ -1,0 +1,121 @@
+"""The Ray actor that a node runs in."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+import ray
+
+from exeunt._placement.channel import Frame
+from exeunt._placement.ray.ledger import Ledger, Letter
+from exeunt._placement.uplink import RELEASE_GRACE, Uplink, serve
+
+HEARTBEAT = 1.0
+# With the releases, this ends before Ray, by default after 15 s, declares a machine dead.
+LONGEST_SILENCE = 8.0
+
+_LOOK_EVERY = 0.002
+
+
+class RayNode:
+    """The node has a thread of its own, so that calls are taken while a handler blocks."""
+
+    def __init__(self, limit: int) -> None:
+        self._outbox = _Outbox()
+        self._heard: float | None = None
+        connected: Future[Uplink] = Future()
+
+        def connect(uplink: Uplink) -> _Outbox:
+            uplink.trusts_host_path = False
+            self._outbox.uplink = uplink
+            connected.set_result(uplink)
+            return self._outbox
+
+        threading.Thread(target=serve, args=(limit, connect), name="exeunt", daemon=True).start()
+        self._uplink = connected.result()
+        threading.Thread(target=self._watch, name="exeunt watchdog", daemon=True).start()
+
+    def whereabouts(self) -> tuple[str, int]:
+        return ray.get_runtime_context().get_node_id(), os.getpid()
+
+    def exchange(self, number: int, again: bool, letter: Letter) -> Letter:
+        self._heard = monotonic()
+        return self._outbox.exchange(number, again, letter)
+
+    def _watch(self) -> None:
+        while self._heard is None or monotonic() - self._heard < LONGEST_SILENCE:
+            time.sleep(HEARTBEAT / 4)
+        self._uplink.hub.post(self._uplink.end, "its host was out of reach")
+        self._outbox.close()
+        time.sleep(RELEASE_GRACE)
+        os._exit(1)
+
+
+class _Outbox:
+    """The node's transport. The latest call waits here until there is something to take back."""
+
+    uplink: Uplink
+
+    def __init__(self) -> None:
+        self._ledger = Ledger()
+        self._changed = threading.Condition(threading.RLock())
+        self._latest = -1
+        self._awaited = 0  # only a new call can acknowledge, so none waits while this is ahead
+        self._closed = False
+
+    def send(self, frame: Frame) -> None:
+        # The call needs the interpreter to leave, so whatever is sent meanwhile joins the batch.
+        with self._changed:
+            self._ledger.unsent.append(frame)
+            if len(self._ledger.unsent) == 1:
+                self._changed.notify_all()
+
+    def flush(self, *, wait: bool = False) -> None:
+        if wait:
+            with self._changed:
+                ledger = self._ledger
+                self._awaited = count = ledger.sent + bool(ledger.unsent)
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: ledger.acknowledged >= count or self._closed)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def exchange(self, number: int, again: bool, letter: Letter) -> Letter:
+        ledger = self._ledger
+        with self._changed:
+            if frames := ledger.read(letter):
+                self.uplink.hub.post(self.uplink.receive, frames)
+            self._latest = max(self._latest, number)
+            self._changed.notify_all()
+            if not again:
+                self._changed.wait_for(partial(self._is_due, number), HEARTBEAT)
+            return ledger.write(again=again)
+
+    def _is_due(self, number: int) -> bool:
+        ledger = self._ledger
+        return bool(ledger.unsent) or self._latest > number or ledger.acknowledged < self._awaited
+
+
+def await_end(pid: int) -> None:
+    """A Ray task, for the machine of a node that Ray has given up. Returns when it has ended."""
+    with suppress(OSError):
+        while _is_running(pid):
+            time.sleep(_LOOK_EVERY)
+
+
+def _is_running(pid: int) -> bool:
+    if os.name != "posix":
+        return False
+    os.kill(pid, 0)
+    with suppress(FileNotFoundError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()[0] != b"Z"
+    return True

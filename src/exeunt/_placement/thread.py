@@ -1,0 +1,164 @@
+"""A node on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, final
+
+from exeunt._rules.lifecycle import PUBLISHED
+from exeunt._runtime import alarms, exits, signals
+from exeunt._runtime.causes import Cause, log
+from exeunt._runtime.cell import Cell, Ward
+from exeunt._runtime.errors import ActorStuck
+from exeunt._runtime.events import Stuck
+from exeunt._runtime.host import end_untracked, serve_until
+from exeunt._runtime.node import Node
+from exeunt._runtime.placement import Placement
+from exeunt._runtime.requests import Request
+from exeunt._runtime.spec import Spec
+from exeunt._runtime.text import printable, thread_stack
+
+_PING_TIMEOUT = 0.1
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class OnThread(Placement):
+    """Runs an actor, with its children, on a thread of its own, where handlers may block.
+
+    Python cannot kill a thread: one that stays blocked is reported as stuck.
+    """
+
+    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+        node = ThreadWarden(hub, spec._settings.name or spec._kind.cls.__name__).node
+        cell: Cell = spec._kind.cls._exeunt_cell(node, spec, parent, ward)
+        return cell
+
+
+class ThreadWarden:
+    """Runs the thread, and keeps its deadlines on the hub."""
+
+    def __init__(self, hub: Node, name: str) -> None:
+        self._hub = hub
+        self._cells: dict[Cell, None] = {}
+        self._last: Cell | None = None
+        self._leases: dict[Cell, alarms.Alarm] = {}
+        context, loop = hub.actor_context.copy(), asyncio.new_event_loop()
+        self.node = Node(hub.system, context, hub.propagate, hub.subscribers, hub=hub, loop=loop)
+        self.node.warden = self
+        # A daemon, so that a blocked handler cannot keep the program alive.
+        self._thread = threading.Thread(target=self._serve, name=f"exeunt {name}", daemon=True)
+        try:
+            self._thread.start()
+        except BaseException:
+            loop.close()
+            raise
+        self.node.thread = self._thread.ident or 0
+
+    def joined(self, cell: Cell) -> None:
+        self._cells[cell] = None
+
+    def lease(self, cell: Cell, seconds: float, why: Cause) -> None:
+        self._hub.post(self._set_lease, cell, seconds, why)
+
+    def end_lease(self, cell: Cell) -> None:
+        self._hub.post(self._drop_lease, cell)
+
+    def kill_sent(self, cell: Cell, why: Cause | None) -> None:
+        self._hub.call(self._expect_exit, cell, why)
+
+    def lets_settle(self, cell: Cell) -> bool:
+        self._cells.pop(cell, None)
+        if self._cells:
+            return True
+        if self._last is None:
+            self._last = cell
+            self.node.loop.stop()
+        return False
+
+    def _serve(self) -> None:
+        node = self.node
+        serve_until(node.loop, lambda: self._last is not None)
+        node.alarms.clear()
+        end_untracked(node.loop)
+        node.close()
+        node.loop.close()
+        self._hub.post(self._ended)
+
+    def _ended(self) -> None:
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+        assert self._last is not None
+        exits.settle(self._last)
+
+    # On the hub.
+
+    def _set_lease(self, cell: Cell, seconds: float, why: Cause) -> None:
+        if cell not in self._leases:
+            self._leases[cell] = self._hub.alarms.after(seconds, partial(self._overdue, cell, why))
+
+    def _drop_lease(self, cell: Cell) -> None:
+        alarms.cancel(self._leases.pop(cell, None))
+
+    def _expect_exit(self, cell: Cell, why: Cause | None) -> None:
+        alarm = self._hub.alarms.after(cell.grace, partial(self._overdue, cell, why))
+        cell.watch(partial(alarms.cancel, alarm))
+
+    def _overdue(self, cell: Cell, why: Cause | None) -> None:
+        """Code that merely waits is the node's own business. Only a silent thread is ours."""
+        if cell in self.node.kills_in_transit:
+            self._give_up_on_thread(cell, why)
+        elif cell.life.phase < PUBLISHED:
+            silence = self._hub.alarms.after(
+                _PING_TIMEOUT, partial(self._give_up_on_thread, cell, why)
+            )
+            self.node.post(alarms.cancel, silence)
+
+    def _give_up_on_thread(self, doomed: Cell, why: Cause | None) -> None:
+        """Its cells are not ours to change, but the thread that owns them is not running."""
+        node = self.node
+        if doomed.life.phase >= PUBLISHED:
+            return
+        if node.blocked is None:
+            culprit = node.scheduler.current or doomed
+            what = f"{culprit.turn.name}()" if culprit.turn and culprit.in_turn() else "its thread"
+            node.blocked = f"{culprit} blocks its thread in {what} ← {why}"
+            stack = thread_stack(self._thread.ident)
+            log.error("%s is stuck: %s. It is at\n%s", str(culprit), node.blocked, printable(stack))
+            node.emit(Stuck(culprit.ref, what, stack))
+            culprit.need_belongings().overdue[self] = what
+            cells = list(self._cells)
+            for cell in cells:
+                if cell is not culprit:
+                    cell.need_belongings().stuck_children.add(culprit)
+            for request in self._open_requests(cells):
+                request._fail(ActorStuck(f"{request.target} cannot answer: {node.blocked}"))
+            for cell in cells:
+                exits.set_stuck(cell, True)
+            node.post(self._recover, culprit, cells)
+        doomed.do(signals.kill, why)
+        if doomed.ward is not None and doomed.start is None:
+            doomed.ward.exited(doomed)
+
+    def _open_requests(self, cells: list[Cell]) -> list[Request]:
+        messages = [arg for _, args in list(self.node.inbox) for arg in args if type(arg) is tuple]
+        found: list[object] = []
+        for cell in cells:
+            messages += list(cell.mailbox or ())
+            found += [cell.request, *list(cell.owed or ())]
+        found += [message[-1] for message in messages if message]
+        return [request for request in found if isinstance(request, Request)]
+
+    def _recover(self, culprit: Cell, cells: list[Cell]) -> None:
+        """Back on the node's own thread, which is running again."""
+        self.node.blocked = None
+        for cell in cells:
+            if cell.belongings is not None:
+                cell.belongings.overdue.pop(self, None)
+                cell.belongings.stuck_children.discard(culprit)
+            if cell.stuck:
+                exits.set_stuck(cell, False)
+            cell.wake()

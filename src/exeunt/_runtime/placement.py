@@ -1,0 +1,70 @@
+"""What a placement must do. The runtime imports none.
+
+The nodes of one process share cells, and one of them, the *hub*, keeps the process's names,
+subscribers and channels. An actor in another process is a cell too: a proxy on the hub.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from exeunt._runtime.causes import Cause
+    from exeunt._runtime.cell import Cell, Ward
+    from exeunt._runtime.handlers import Message
+    from exeunt._runtime.node import Node
+    from exeunt._runtime.spec import Spec
+
+Packer: TypeAlias = "Callable[[Message], Message]"
+
+
+class Placement(ABC):
+    """Where an actor runs: the base of `OnThread`, `OnProcess` and `OnRay`."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+        """Make the cell, not yet entered, that is or stands for the actor. On any thread."""
+
+    def _packer(self) -> Packer | None:
+        """What readies a message for the trip, and raises if it cannot make it."""
+        return None
+
+
+class Parcel(ABC):
+    """Takes the place of a message's arguments while they are packed."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def open(self, hub: Node, message: Message) -> Message:
+        """The message as it was sent."""
+
+
+class Warden(Protocol):
+    """Keeps a placed node's deadlines from outside it, where a blocked loop cannot stop them."""
+
+    def joined(self, cell: Cell) -> None:
+        """A cell has been made on the node."""
+
+    def lease(self, cell: Cell, seconds: float, why: Cause) -> None:
+        """Code is about to run that has this long, the grace included, to end."""
+
+    def end_lease(self, cell: Cell) -> None: ...
+
+    def kill_sent(self, cell: Cell, why: Cause | None) -> None:
+        """Another thread has posted a kill."""
+
+    def lets_settle(self, cell: Cell) -> bool:
+        """If not, the warden will call `exits.settle` itself, once the node is gone."""
+
+
+class Uplink(Protocol):
+    """A worker process's way to the process that started it. Called on the hub."""
+
+    def born(self, cell: Cell) -> None: ...
+
+    def adopted(self, cell: Cell) -> None: ...

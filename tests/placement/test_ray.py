@@ -1,0 +1,145 @@
+"""What is special to Ray: scheduling, and machines that vanish or fall silent."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from exeunt import AskTimeout, Killed, NoConnection, Supervisor
+from exeunt.events import ChildRestarted
+from tests.placement.cast import do, wait, whereabouts
+from tests.placement.machine import ended, is_running
+from tests.probe import Probe, forever, stopped
+from tests.ray_cluster import add_node
+
+pytestmark = pytest.mark.ray
+
+
+def on_ray(**options):
+    from exeunt.ray import OnRay
+
+    return OnRay(**options)
+
+
+def machine_of(ref):
+    return do(ref, lambda _: __import__("ray").get_runtime_context().get_node_id())
+
+
+def python(code, *arguments):
+    return subprocess.Popen([sys.executable, "-c", code, *arguments], stdout=-1, text=True)
+
+
+@contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+async def test_a_child_restarts_elsewhere_once_ray_has_declared_its_machine_dead(
+    system, events, ray_nodes
+):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    doomed = add_node(ray_nodes)
+    there = NodeAffinitySchedulingStrategy(doomed.node_id, soft=True)
+    spec = Probe.spec().options(name="it", placement=on_ray(scheduling_strategy=there))
+    await system.spawn(Supervisor.spec(spec))
+    address = system.address("it", Probe)
+    assert await machine_of(address) == doomed.node_id
+    pending = wait(address, forever)
+    ray_nodes.remove_node(doomed, allow_graceful=False)
+    assert (await stopped(pending)).reason == NoConnection()
+    assert doomed.node_id not in [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    assert (await events.wait_for(ChildRestarted)).reason == NoConnection()
+    assert await machine_of(address) != doomed.node_id
+
+
+async def test_a_silent_machine_is_not_a_dead_one(system, ray_nodes):
+    [second] = ray_nodes.worker_nodes
+    raylet = second.all_processes["raylet"][0].process.pid
+    placement = on_ray(resources={"second": 1})
+    ref = await system.spawn(Probe.spec().options(placement=placement, shutdown_timeout=0.1))
+    pid, _ = await do(ref, whereabouts)
+    with frozen(raylet, pid):
+        ref.tell(Probe.note, "kept")
+        with pytest.raises(AskTimeout):
+            await ref.with_timeout(1).ask(Probe.note, "withdrawn")
+    assert (await do(ref, lambda self: self.log))[0] == "kept"
+
+    with frozen(raylet, pid):
+        settling = asyncio.ensure_future(ref.kill())
+        await asyncio.wait([settling], timeout=3)
+        assert ref.is_alive  # though Ray has called its actor dead
+    assert await settling == Killed() and not is_running(pid)
+
+
+@pytest.mark.parametrize(("number", "within"), [(signal.SIGKILL, 10), (signal.SIGSTOP, 14)])
+async def test_a_node_that_loses_its_host_ends(actor_loop, ray_nodes, number, within):
+    code = """
+import signal, sys, ray
+from exeunt import System
+from exeunt.ray import OnRay
+from tests.placement.cast import Probe, do, spin, whereabouts
+ray.init(address=sys.argv[1], _node_ip_address="127.0.0.1", log_to_driver=False)
+with System() as system:
+    ref = system.spawn(Probe.spec().options(placement=OnRay())).result()
+    pid, _ = do(ref, whereabouts).result()
+    do(ref, spin)
+    print(pid, flush=True)
+    signal.pause()
+"""
+    with python(code, ray_nodes.address) as host:
+        try:
+            pid = int(host.stdout.readline())
+            host.send_signal(number)
+            await ended(pid, within=within)
+        finally:
+            host.kill()
+
+
+def test_without_a_connection_it_says_so_and_makes_none():
+    code = """
+import ray
+from exeunt import Actor, StartError, System
+from exeunt.ray import OnRay
+ray.init = None
+with System() as system:
+    try:
+        system.spawn(Actor.spec().options(placement=OnRay())).result()
+    except StartError as error:
+        print(error)
+"""
+    with python(code) as program:
+        assert "Call ray.init() before" in program.communicate()[0]
+
+
+def test_without_the_extra_it_says_how_to_install_it():
+    code = """
+import sys
+sys.modules["ray"] = None
+try:
+    import exeunt.ray
+except ImportError as error:
+    print(error)
+"""
+    with python(code) as program:
+        assert 'pip install ".[ray]"' in program.communicate()[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"max_restarts": 1}, "Supervisor"), ({"cpus": 1}, "cpus"), ({"num_cpus": -1}, "num_cpus")],
+)
+def test_bad_options_are_refused_at_the_call(options, words):
+    with pytest.raises(ValueError, match=words):
+        on_ray(**options)

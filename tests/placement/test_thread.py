@@ -1,0 +1,71 @@
+"""What is special to a thread: handlers may block, and nothing can stop one that does."""
+
+import threading
+
+import pytest
+
+from exeunt import ActorStuck, Deadlock, Failure, Killed, OnThread, Supervisor
+from exeunt.events import LoopBlocked, Stuck
+from tests.placement.cast import do
+from tests.probe import Probe
+
+pytestmark = pytest.mark.only("thread")
+
+
+class Blocker:
+    def __init__(self):
+        self.begun, self.free = threading.Event(), threading.Event()
+
+    def __call__(self, _=None):
+        self.begun.set()
+        self.free.wait()
+
+
+@pytest.fixture
+def blocker():
+    yield (blocker := Blocker())
+    blocker.free.set()
+
+
+async def test_a_handler_may_block_on_another_node(stage, events, blocker):
+    home, _ = await stage.probe(placement=None)
+    ref, _ = await stage.probe()
+    assert await do(ref, lambda _: home.ask(Probe.note, 1).result()) == 1
+    blocked = do(ref, lambda _: blocker.free.wait(0.2))
+    assert await home.ask(Probe.note, 2) == 2
+    await blocked
+    assert events.of(LoopBlocked) == []
+
+
+async def test_it_may_not_block_on_its_own_node(stage, events):
+    events.expect_panic(Deadlock)
+    ref, _ = await stage.probe()
+    ref.tell(Probe.do, lambda self: self.ctx.ref.ask(Probe.note, 1).result())
+    assert (await ref.wait_exit()).type_name == "Deadlock"
+
+
+async def test_a_blocked_thread_is_stuck_until_it_goes_on(stage, events, blocker):
+    ref, log = await stage.probe(shutdown_timeout=0.1)
+    running, queued = do(ref, blocker), ref.ask(Probe.note, "queued")
+    blocker.begun.wait()
+    for reply in (ref.kill(), running, queued, ref.wait_settled()):
+        with pytest.raises(ActorStuck):
+            await reply
+    stuck = await events.wait_for(Stuck)
+    assert (stuck.ref, stuck.what) == (ref, "do()") and "self.free.wait()" in stuck.stack
+    with pytest.raises(ActorStuck):
+        await ref.ask(Probe.note, "late")
+    blocker.free.set()
+    assert await ref.wait_settled() == Killed() and await log.read() == []
+
+
+async def test_a_blocked_thread_is_never_replaced(stage, blocker):
+    starts = []
+    spec = Probe.spec(start=starts.append)
+    options = {"placement": OnThread(), "turn_timeout": 0.1, "shutdown_timeout": 0.1}
+    supervisor = await stage.system.spawn(Supervisor.spec(spec.options(name="it", **options)))
+    ref = stage.system.whereis("it", Probe)
+    ref.tell(Probe.do, blocker)
+    assert await supervisor.wait_exit() == Failure("stuck") and len(starts) == 1
+    blocker.free.set()
+    assert await ref.wait_settled() == Killed()
