@@ -19,9 +19,10 @@ check: $(VENV)/.dev
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.speed
 	@$(BIN)/python -m bench.scale
+	@$(BIN)/python -m tests.ray_cluster -m bench.placement
 
 clean:
 	rm -rf $(VENV) .*_cache .hypothesis

@@ -8,7 +8,8 @@ from statistics import median
 
 from bench.measure import bytes_kept, cpu_seconds, in_fresh_process, print_table
 
-ROUNDS = 7
+ROUNDS = 15
+PEER_ROUNDS = 3
 YARDSTICK = "handwritten"
 PEERS = ["pykka", "xoscar", "casty"]
 IDLE_ACTORS = 20_000
@@ -23,14 +24,21 @@ WORKLOADS = {
 }
 
 
-def measure(contender: str) -> dict[str, float]:
-    module = importlib.import_module(f"bench.contenders.{contender}")
-    rates = {}
+def measure(contender: str) -> list[str]:
+    """Each round is the contender and then the yardstick, so that both meet the same noise."""
+    modules = [importlib.import_module(f"bench.contenders.{c}") for c in (contender, YARDSTICK)]
+    cells = []
     for name, (_, count, _) in WORKLOADS.items():
-        if workload := getattr(module, name, None):
-            cpu_seconds(workload(count // 10))  # lets the interpreter specialise
-            rates[name] = count / cpu_seconds(workload(count))
-    return rates
+        if not hasattr(modules[0], name):
+            cells.append("-")
+            continue
+        rounds = [
+            [count / cpu_seconds(getattr(module, name)(count)) for module in modules]
+            for _ in range(1 + (PEER_ROUNDS if contender in PEERS else ROUNDS))
+        ][1:]  # the first lets the interpreter specialise
+        ratio, rate = median(a / b for a, b in rounds), median(a for a, _ in rounds)
+        cells.append(f"{ratio:.2f} ({rate / 1000:,.0f}k/s)")
+    return cells
 
 
 def idle_size(contender: str) -> str:
@@ -40,21 +48,12 @@ def idle_size(contender: str) -> str:
 
 def main(peers: list[str]) -> None:
     contenders = [YARDSTICK, "exeunt", *filter(importlib.util.find_spec, peers)]
-    rounds = [{c: in_fresh_process("bench.speed", c) for c in contenders} for _ in range(ROUNDS)]
-
-    def cell(contender: str, name: str) -> str:
-        if name not in rounds[0][contender]:
-            return "-"
-        rate = median(one[contender][name] for one in rounds)
-        ratio = median(one[contender][name] / one[YARDSTICK][name] for one in rounds)
-        return f"{ratio:.2f} ({rate / 1000:,.0f}k/s)"
-
     rows = [
-        [c, *(cell(c, name) for name in WORKLOADS), "-" if c in peers else idle_size(c)]
+        [c, *in_fresh_process("bench.speed", c), "-" if c in peers else idle_size(c)]
         for c in contenders
     ]
     rows.insert(2, ["exeunt's target", *(str(row[2]) for row in WORKLOADS.values()), "under 1 KB"])
-    print(f"Python {sys.version.split()[0]}, stock asyncio, median of {ROUNDS} rounds\n")
+    print(f"Python {sys.version.split()[0]}, median of {ROUNDS} rounds ({PEER_ROUNDS} for peers)\n")
     print_table(["", *(row[0] for row in WORKLOADS.values()), "idle actor"], rows)
 
 

@@ -2,8 +2,9 @@
 
     python examples/indexer.py [FOLDER]      # by default, the standard library
 
-The workers catch nothing. One that meets a broken file crashes, and some are killed in mid-file
-on purpose. The pool replaces them, and the caller learns from each failed request what to do.
+The workers are processes, and catch nothing. One that meets a broken file crashes, some are killed
+in mid-file on purpose, and one hangs in a loop until its turn_timeout. The pool replaces them, and
+the caller learns from each failed request what to do.
 """
 
 import ast
@@ -19,11 +20,11 @@ from pathlib import Path
 
 import click
 
-from exeunt import Actor, ActorStopped, Killed, Panic, Pool, Ref, Supervisor, System
+from exeunt import Actor, ActorStopped, Killed, OnProcess, Panic, Pool, Ref, Supervisor, System
 from exeunt.events import ActorExited, Event
 
 WORKERS = 4
-KILLS = 5
+MISHAPS = ["hang", *["kill"] * 5]
 SKIPPED_FOLDERS = {"site-packages", "test", "__pycache__", ".venv", ".git"}
 BROKEN_FILES = {
     "unclosed.py": b"def half(:\n",
@@ -43,10 +44,15 @@ def definitions(source: bytes, path: Path) -> Definitions:
 class Parser(Actor):
     ask_timeout = 60
 
-    async def parse(self, path: Path, saboteur: "Ref[Saboteur] | None") -> Definitions:
-        source = await self.ctx.run_in_thread(path.read_bytes)
-        if saboteur:
-            await saboteur.ask(Saboteur.strike, self.ctx.ref)
+    def on_start(self) -> None:
+        warnings.simplefilter("ignore")  # about the files being parsed
+
+    async def parse(self, path: Path, mishap: str | None) -> Definitions:
+        source = path.read_bytes()
+        if mishap == "kill":
+            await self.ctx.system.address("saboteur", Saboteur).ask(Saboteur.strike, self.ctx.ref)
+        while mishap == "hang":
+            pass
         return definitions(source, path)
 
 
@@ -62,7 +68,7 @@ async def index_with_actors(
     index: dict[Path, Definitions] = {}
     failures: list[str] = []
     exits: list[ActorExited] = []
-    doomed = set(paths[:: max(1, len(paths) // KILLS)][:KILLS])
+    mishaps = dict(zip(paths[:: max(1, len(paths) // len(MISHAPS))], MISHAPS, strict=False))
 
     def note_exit(event: Event) -> None:
         if isinstance(event, ActorExited) and event.reason.is_abnormal:
@@ -70,29 +76,26 @@ async def index_with_actors(
 
     async def index_files(files: Iterator[Path]) -> None:
         for path in files:
-            strike = path in doomed
             while path not in index:
                 try:
-                    index[path] = await parsers.ask(
-                        Parser.parse, path, saboteur if strike else None
-                    )
+                    index[path] = await parsers.ask(Parser.parse, path, mishaps.pop(path, None))
                 except ActorStopped as error:
                     if isinstance(error.reason, Panic):  # the file is at fault
                         failures.append(f"  {path.name!r}: {error.reason.type_name}")
                         break
-                    if error.reason != Killed():
+                    if error.reason != Killed():  # or else the worker was unlucky: try again
                         raise
-                    strike = False  # the worker was unlucky, so try again
             advance(1)
 
     async with System() as system:
         system.subscribe(note_exit)
-        pool = Pool.spec(Parser.spec(), size=WORKERS, max_restarts=None)
+        worker = Parser.spec().options(placement=OnProcess(), turn_timeout=3, shutdown_timeout=1)
+        pool = Pool.spec(worker, size=WORKERS, max_restarts=None)
         tree = Supervisor.spec(
             Saboteur.spec().options(name="saboteur"), pool.options(name="parsers")
         )
         await system.spawn(tree.options(name="indexer"))
-        parsers, saboteur = system.address("parsers", Parser), system.whereis("saboteur", Saboteur)
+        parsers = system.address("parsers", Parser)
         files = iter(paths)
         await asyncio.gather(*(index_files(files) for _ in range(2 * WORKERS)))
         snapshot = system.snapshot()

@@ -45,7 +45,8 @@ def test_the_demo(tmp_path):
         (tmp_path / f"module{n}.py").write_text("class A:\n    def f(self): ...\n")
     (tmp_path / "not_a_file.py").mkdir()
     output = python("examples/indexer.py", tmp_path)
-    assert "(4 panics, 5 kills)" in output and "'not_a_file.py': IsADirectoryError" in output
+    assert "(4 panics, 6 kills)" in output and "'not_a_file.py': IsADirectoryError" in output
+    assert "parse() outlasted its turn_timeout of 3 s" in output
     assert output.endswith("40 definitions in 20 files. The index equals a sequential one.\n")
 
 

@@ -20,7 +20,7 @@ def test_importing_it_loads_no_third_party_package():
 
 @pytest.mark.parametrize("module", [exeunt, exeunt.events, exeunt.testing])
 def test_every_public_name_is_listed_and_documented(module):
-    public = {name for name in vars(module) if name[0].isalpha()} - {"events", "testing"}
+    public = {name for name in vars(module) if name[0].isalpha()} - {"events", "testing", "ray"}
     assert public == set(module.__all__)
     assert all(getattr(module, name).__doc__ for name in public)
 

@@ -22,6 +22,9 @@ class Counter(Actor):
     def note(self, amount: int) -> None:
         self.count += amount
 
+    def crunch(self) -> int:
+        return sum(n * n for n in range(1_000_000))
+
 
 class Relay(Actor):
     def join(self, successor: "Ref[Relay]", done: asyncio.Event) -> None:

@@ -69,3 +69,19 @@ async def test_a_blocked_thread_is_never_replaced(stage, blocker):
     assert await supervisor.wait_exit() == Failure("stuck") and len(starts) == 1
     blocker.free.set()
     assert await ref.wait_settled() == Killed()
+
+
+async def test_a_reply_does_not_overtake_what_was_sent_before_it(stage):
+    def chatter(_):
+        for n in range(5000):
+            home.tell(Probe.note, n)
+
+    home, _ = await stage.probe(placement=None)
+    await do(home, lambda self: setattr(self, "log", []))
+    ref, _ = await stage.probe()
+    for count in (5000, 10_000):
+        reply = do(ref, chatter)
+        if count == 5000:
+            reply.result()  # so it is there before it is awaited
+        await reply
+        assert await do(home, lambda self: len(self.log)) == count

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from exeunt import Actor, Normal, OnProcess
 from exeunt.events import ActorExited, ActorStarted
 from exeunt.testing import idle
 from tests.probe import now, probe
@@ -55,3 +56,9 @@ async def test_the_recorder_returns_each_event_once_past_or_to_come(system, even
     assert (await events.wait_for(ActorExited, lambda event: event.ref == second)).ref == second
     with pytest.raises(TimeoutError, match="No such ActorStarted in 60 s"):
         await events.wait_for(ActorStarted)
+
+
+async def test_the_clock_waits_for_a_placed_process(system):
+    ref = await system.spawn(Actor.spec().options(placement=OnProcess()))
+    await asyncio.sleep(3600)
+    assert await ref.stop() == Normal()

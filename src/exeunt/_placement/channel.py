@@ -208,15 +208,17 @@ class Channel:
 
     def send_message(self, key: object, message: Message, promised: bool) -> None:
         handler, args, _, request = message
-        body = self.to_wire(args) if isinstance(args, Packed) else None
-        serial, is_send = 0, False
+        body, serial, is_send = None, 0, False
+        if isinstance(args, Packed):
+            body, args = self.to_wire(args), ()
         if request is not None:
             serial, is_send = next(self._serial), request.is_send
             self.asked[serial] = request
             request.stage = BEGUN  # from here on, no one on this side can say that it did not run
             request.withdraw = partial(self._withdraw, serial)
-        args = () if body else args
-        self.send("message", key, handler.name, args, body, serial, is_send, promised)
+        if not self.closed:
+            frame = ("message", key, handler.name, args, body, serial, is_send, promised)
+            self.transport.send(frame)
 
     def find_target(self, key: Any) -> Target | None:
         return self.hub.known.get(key)
@@ -234,7 +236,10 @@ class Channel:
             request._waiters.append(partial(self._answered, serial, request))
         if isinstance(target, Cell):
             handler = target.handlers.get(name) or (target.model.named(name) if name else FENCE)
-            delivery.pass_on(target, (handler, args, None, request), promised)
+            if target.express == hub.thread and body is None and not is_send:
+                target.enqueue((handler, args, None, request))
+            else:
+                delivery.pass_on(target, (handler, args, None, request), promised)
         elif target is not None:
             target.admit((Handler(name), args, None, request), promised)
         else:
@@ -245,7 +250,8 @@ class Channel:
     def _answered(self, serial: int, request: Served) -> None:
         """On the thread that answered, so that the result is packed before anything changes it."""
         outcome = request._outcome[0]
-        if not (codec.is_plain(outcome) or type(outcome) is Sealed):
+        kind = type(outcome)
+        if not (kind in codec.SCALARS or kind is Sealed or codec.is_plain(outcome)):
             outcome = self._seal(outcome, request.name)
         if self.hub.thread == get_ident():
             self._send_reply(serial, outcome)
@@ -263,16 +269,17 @@ class Channel:
 
     def _send_reply(self, serial: int, outcome: object) -> None:
         request = self.serving.pop(serial, None)
-        if request is None:
+        if request is None:  # it was withdrawn, or the channel has closed
             return
         if type(outcome) is Sealed:
-            self.send("reply", serial, None, self.to_wire(outcome.packed), outcome.failed)
+            body = self.to_wire(outcome.packed)
+            self.transport.send(("reply", serial, None, body, outcome.failed))
         else:
-            self.send("reply", serial, outcome, None, False)
+            self.transport.send(("reply", serial, outcome, None, False))
         # A run of the same message is answered in batches. Any other turn may be long.
         cell: Any = request.target
         mailbox = cell.mailbox if cell.node is self.hub else None
-        if not (mailbox and mailbox[0][0].name == request.name) and not self.closed:
+        if not (mailbox and mailbox[0][0].name == request.name):
             self.transport.flush()
 
     def on_reply(self, serial: int, value: Any, body: Any, failed: bool) -> None:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from exeunt._runtime.handlers import Message
     from exeunt._runtime.node import Node
 
-_SCALARS = frozenset({type(None), bool, int, float})
-_SHORT = 200  # text up to this long is under any limit
+SCALARS = frozenset({type(None), bool, int, float})
+_FEW, _SHORT = 4, 200  # so many texts of this length are under any limit
 
 # While unpacking: the hub, and the cells that the bytes refer to.
 _UNPACKING: ContextVar[tuple[Node, list[Cell]]] = ContextVar("exeunt.unpacking")
@@ -73,7 +73,7 @@ class RemoteTraceback(Exception):
 def is_plain(value: object) -> bool:
     """Whether it is small and immutable, and so can go into a frame as it is."""
     kind = type(value)
-    return kind in _SCALARS or ((kind is str or kind is bytes) and len(value) <= _SHORT)  # type: ignore[arg-type]
+    return kind in SCALARS or ((kind is str or kind is bytes) and len(value) <= _SHORT)  # type: ignore[arg-type]
 
 
 def pack(value: object, what: str = "A value", limit: int | None = None) -> Packed:
@@ -102,8 +102,12 @@ def pack_message(limit: int, message: Message) -> Message:
     if isinstance(args, Packed):
         check_size(len(args.data), f"The arguments of {handler.name}()", limit)
         return message
-    if not kwargs and not handler.carried and all(map(is_plain, args)) and len(args) <= 4:
-        return message
+    if not kwargs and not handler.carried and len(args) <= _FEW:
+        for arg in args:
+            if type(arg) not in SCALARS and not is_plain(arg):
+                break
+        else:
+            return message
     packed: Any = pack((args, kwargs, handler.carried), f"The arguments of {handler.name}()", limit)
     return handler, packed, None, request
 

@@ -18,7 +18,7 @@ from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason
 from exeunt._runtime import alarms, causes, delivery, signals, spawning
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.handlers import Kind, Message
+from exeunt._runtime.handlers import Kind
 from exeunt._runtime.names import Hold
 from exeunt._runtime.node import Node
 from exeunt._runtime.ref import Target
@@ -40,7 +40,7 @@ class Worker(Transport, Protocol):
 class Placed(Proxy):
     """The proxy of the actor that a process is started for."""
 
-    __slots__ = ("_early",)
+    __slots__ = ()
 
     channel: Downlink
 
@@ -49,7 +49,7 @@ class Placed(Proxy):
     ) -> None:
         super().__init__(channel, spec, parent, ward)
         self.announces = True
-        self._early: list[Callable[[], object]] | None = []  # while it waits for its name
+        self._early = []
 
     @staticmethod
     def model_of(spec: Spec[Any]) -> Kind:
@@ -64,12 +64,6 @@ class Placed(Proxy):
         self.channel.launch(self, spec)
         for action in early or ():
             action()
-
-    def admit(self, message: Message, promised: bool = False) -> bool:
-        if self._early is None or self.dead:
-            return super().admit(message, promised)
-        self._early.append(partial(self.admit, message, promised))
-        return True
 
     def relay(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
         if self._early is None:

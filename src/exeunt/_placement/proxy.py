@@ -8,14 +8,14 @@ simply ends by itself.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from exeunt._placement.tally import Tally
 from exeunt._rules.lifecycle import EXITING, PUBLISHED, RELEASING, RUNNING, SETTLED, STOPPING, Life
 from exeunt._rules.reasons import NO_PROC, ExitReason, Panic
-from exeunt._runtime import delivery, exits, links, signals, spawning
+from exeunt._runtime import exits, links, signals, spawning
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Args, Cell, Ward
 from exeunt._runtime.errors import ActorStopped
@@ -66,7 +66,7 @@ class Outcome(NamedTuple):
 
 
 class Proxy(Cell):
-    __slots__ = ("announces", "channel", "logs", "tally")
+    __slots__ = ("_early", "announces", "channel", "logs", "tally")
 
     def __init__(
         self, channel: Channel, spec: Spec[Any], parent: Cell | None, ward: Ward | None
@@ -76,6 +76,7 @@ class Proxy(Cell):
         self.logs = self.announces = False
         self.mailbox, self.express, self.busy = None, 0, True  # it never has a step of its own
         self.packer = channel.packer
+        self._early: list[Callable[[], object]] | None = None  # while there is no process yet
         refuses = self.settings.overflow == "refuse" and self.settings.mailbox
         self.tally = Tally(refuses) if refuses else None
         # It can be neither published nor settled until the real one has been.
@@ -112,19 +113,18 @@ class Proxy(Cell):
     def admit(self, message: Message, promised: bool = False) -> bool:
         if self.dead:
             return super().admit(message, promised)
+        if self._early is not None:
+            self._early.append(partial(self.admit, message, promised))
+            return True
         if message[3] is not None:
             message[3].target = self
-        tally = self.tally if message[0] is not FENCE else None
-        if tally is not None and tally.is_full() and message[3] is None and not promised:
-            self.discard(message, "full")
-            return False
-        packed = delivery.converted(self, message, _pack)
-        if packed is None:
-            return False
-        if tally is not None:
-            fence = tally.count(self, message[3])
+        if self.tally is not None and message[0] is not FENCE:
+            if self.tally.is_full() and message[3] is None and not promised:
+                self.discard(message, "full")
+                return False
+            fence = self.tally.count(self, message[3])
             self.channel.send_message(self.key, (FENCE, (), None, fence), True)
-        self.channel.send_message(self.key, packed, promised)
+        self.channel.send_message((self.origin, self.number), message, promised)
         return True
 
     def fail(self, request: Request, error: BaseException) -> None:
@@ -218,11 +218,6 @@ def outcome_of(cell: Cell) -> Outcome | None:
     if not cell.dead:
         return None
     return Outcome(cell.life.reason or NO_PROC, cell.cause, cell.cleanup_failure)
-
-
-def _pack(proxy: Cell, message: Message) -> Message:
-    assert proxy.packer is not None
-    return proxy.packer(message)
 
 
 @cache

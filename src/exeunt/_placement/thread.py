@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
 
+from exeunt._placement.bell import BellLoop
 from exeunt._rules.lifecycle import PUBLISHED
 from exeunt._runtime import alarms, exits, signals
 from exeunt._runtime.causes import Cause, log
@@ -46,7 +48,8 @@ class ThreadWarden:
         self._cells: dict[Cell, None] = {}
         self._last: Cell | None = None
         self._leases: dict[Cell, alarms.Alarm] = {}
-        context, loop = hub.actor_context.copy(), asyncio.new_event_loop()
+        context = hub.actor_context.copy()
+        loop = BellLoop() if os.name == "posix" else asyncio.new_event_loop()
         self.node = Node(hub.system, context, hub.propagate, hub.subscribers, hub=hub, loop=loop)
         self.node.warden = self
         # A daemon, so that a blocked handler cannot keep the program alive.

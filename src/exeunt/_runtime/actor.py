@@ -33,6 +33,7 @@ class Actor:
 
     _exeunt_settings: ClassVar[Settings] = Settings()
     _exeunt_cell: ClassVar[type[Cell]] = Cell
+    _exeunt_kind: ClassVar[Kind | None] = None
     _exeunt_ctx: Context[Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -50,7 +51,9 @@ class Actor:
     def spec(cls: Callable[P, A], /, *args: P.args, **kwargs: P.kwargs) -> Spec[A]:
         """A recipe for this actor. The arguments are for `__init__`, and are checked now."""
         actor_class: Any = cls
-        kind = Kind.of(actor_class)
+        kind = actor_class._exeunt_kind
+        if kind is None or kind.cls is not actor_class:
+            kind = Kind.of(actor_class)
         if kwargs or len(args) not in kind.good_calls:
             kind.check_arguments(args, kwargs)
         actor_class._exeunt_check(args, kwargs)

@@ -174,10 +174,6 @@ class Cell:
         else:
             self.node.post(operation, self, *args)
 
-    def begin(self) -> None:
-        """It has its parent and its name, and may start."""
-        self.wake()
-
     def report(self) -> None:
         """Tell the followers that its life has moved on."""
         for follower in list(self.followers or ()):
@@ -277,7 +273,7 @@ class Cell:
                 delivery.fail(request, NO_PROC, late)
             return False
         if type(args) is not tuple and self.packer is None:
-            opened = delivery.converted(self, message, delivery.unpack)
+            opened = delivery.unpacked(self, message)
             return opened is not None and self.admit(opened, promised)
         if handler.invoke is not None:
             self.enqueue(message)
@@ -333,6 +329,8 @@ class Cell:
         scheduler.ready.append(self)
         if not scheduler.armed:
             scheduler.arm()
+
+    begin = wake  # it has its parent and its name, and may start
 
     def hold(self, action: Callable[[], object]) -> None:
         """Keep a signal until the start is over (S4), or a late notice until the turn pauses."""

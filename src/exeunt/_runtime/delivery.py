@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from exeunt._rules.reasons import ExitReason
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.errors import ActorStopped, ActorStuck
-from exeunt._runtime.placement import Parcel
+from exeunt._runtime.placement import Packer, Parcel
 from exeunt._runtime.text import show
 
 if TYPE_CHECKING:
@@ -32,7 +32,13 @@ def deliver(target: Target, message: Message) -> bool:
     if (packer := target.packer) is not None:
         message = packer(message)  # on the sender's stack, so that a failure is the sender's
     if node.thread == get_ident():
-        return _arrive(target, message, None, False)
+        admitted = target.admit(message)
+        if request is not None:
+            if packer is None:
+                request.start_clock()
+            else:
+                node.scheduler.clock_later(request)
+        return admitted
     if request is not None and request.timeout is not None:
         request.expires = monotonic() + request.timeout
     return _post(target, message, False)
@@ -40,6 +46,10 @@ def deliver(target: Target, message: Message) -> bool:
 
 def pass_on(cell: Cell, message: Message, promised: bool) -> bool:
     """Offer `cell` a message that a pool, an address or a channel has had."""
+    if cell.packer is not None:
+        if (packed := _converted(cell, message, cell.packer)) is None:
+            return False
+        message = packed
     if cell.node.thread == get_ident():
         return cell.admit(message, promised)
     if message[3] is not None:
@@ -47,17 +57,15 @@ def pass_on(cell: Cell, message: Message, promised: bool) -> bool:
     return _post(cell, message, promised)
 
 
-def unpack(cell: Cell, message: Message) -> Message:
-    parcel = message[1]
-    return parcel.open(cell.node.hub, message) if isinstance(parcel, Parcel) else message
+def unpacked(cell: Cell, message: Message) -> Message | None:
+    parcel: Any = message[1]
+    return _converted(cell, message, partial(parcel.open, cell.node.hub))
 
 
-def converted(
-    cell: Cell, message: Message, convert: Callable[[Cell, Message], Message]
-) -> Message | None:
+def _converted(cell: Cell, message: Message, convert: Packer) -> Message | None:
     """Pack or unpack a message whose sender has moved on. A failure hurts no actor."""
     try:
-        return convert(cell, message)
+        return convert(message)
     except BaseException as error:
         cell.discard(message, "dropped")
         if message[3] is None or not message[3]._fail(error):
@@ -89,7 +97,7 @@ def _post(target: Target, message: Message, promised: bool) -> bool:
             limit.arrived()
         node.post(target.discard, message, "full" if is_open else "dead")
         return False
-    node.post(_arrive, target, message, limit, True)
+    node.post(_arrive, target, message, limit)
     return True
 
 
@@ -105,15 +113,13 @@ def fail(request: Request, reason: ExitReason, story: Cause | None) -> None:
     request._fail(error._because(story))
 
 
-def _arrive(target: Target, message: Message, reserved: Limit | None, promised: bool) -> bool:
+def _arrive(target: Target, message: Message, reserved: Limit | None) -> None:
     request = message[3]
     try:
-        if request is not None and request._outcome:
-            return False
-        admitted = target.admit(message, promised)
+        if request is None or not request._outcome:
+            target.admit(message, True)
     finally:
         if reserved is not None:
             reserved.arrived()
     if request is not None and request._node is target.node:
         request.start_clock()
-    return admitted

@@ -29,8 +29,9 @@ def die(cell: Cell) -> None:
     cell.express = 0
     if cell.followers:
         cell.report()
-    alarms.cancel(cell.kill_alarm)
-    cell.kill_alarm = None
+    if cell.kill_alarm is not None:
+        alarms.cancel(cell.kill_alarm)
+        cell.kill_alarm = None
     if cell.held is not None:
         cell.apply_held()
     if cell.start is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from exeunt._runtime.spec import Overflow
 
 
-class Limit(ABC):
+class Limit:
     """A mailbox's capacity, as a sender on another thread sees it."""
 
     __slots__ = ("_capacity", "_evicts", "_in_transit")
@@ -24,9 +23,9 @@ class Limit(ABC):
         self._evicts = overflow == "drop_oldest"
         self._in_transit: list[None] = []  # a counter that any thread can change
 
-    @abstractmethod
     def taken(self) -> int:
         """How much of the capacity is in use."""
+        raise NotImplementedError
 
     def is_full(self) -> bool:
         return self.taken() >= self._capacity

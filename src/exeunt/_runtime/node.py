@@ -57,6 +57,7 @@ class Node:
         self.scheduler: Scheduler = Scheduler(self)
         self.warden: Warden | None = None
         self.kills_in_transit: dict[Cell, float] = {}
+        self.misses = 0  # see Reply._linger
         self.blocked: str | None = None  # why its thread has been given up on
         self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False

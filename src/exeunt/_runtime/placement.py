@@ -34,14 +34,14 @@ class Placement(ABC):
         return None
 
 
-class Parcel(ABC):
+class Parcel:
     """Takes the place of a message's arguments while they are packed."""
 
     __slots__ = ()
 
-    @abstractmethod
     def open(self, hub: Node, message: Message) -> Message:
         """The message as it was sent."""
+        raise NotImplementedError
 
 
 class Warden(Protocol):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from asyncio import Future
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import partial
-from threading import get_ident
+from threading import Lock, get_ident
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -28,6 +27,9 @@ Waiter: TypeAlias = "Future[None] | Callable[[], object]"
 
 # How often a waiter on another thread looks whether the node's thread is still able to answer.
 LOOK_EVERY = 0.2
+
+_MOMENT = 0.0005
+_SKIPS_AFTER_A_MISS = 100
 
 
 class Later:
@@ -82,9 +84,6 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         if type(outcome) is Failed:
             raise outcome.error
         return outcome  # type: ignore[no-any-return]
-
-    def __await__(self) -> Generator[Any, None, R_co]:
-        return self._wait()
 
     def send(self, value: Any, /) -> Any:
         """Part of the coroutine protocol, by which a task can run a reply."""
@@ -172,7 +171,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
             if not isinstance(waiter, Future):
                 waiter()
             elif self._node.thread != get_ident():
-                _wake(waiter, self._node.thread)
+                _wake(waiter, self._node.thread, self._node)
             elif not waiter.done():
                 waiter.set_result(None)
 
@@ -194,14 +193,35 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
                 self._give_up()
 
     def _block(self) -> None:
-        answered = threading.Event()
-        waiter = answered.set
+        answered = Lock()
+        answered.acquire()
+        waiter = answered.release
         self._join(waiter)
         try:
-            while not answered.wait(self._look_from_afar()):
-                pass
+            patience = _MOMENT
+            while not answered.acquire(True, patience):
+                patience = self._look_from_afar()
         finally:
             self._leave(waiter)
+
+    def _linger(self) -> None:
+        """On the hub: a thread that answers at once does so sooner than a loop can sleep and wake.
+
+        One that did not is spared this for a while.
+        """
+        node = self._node
+        if node.hub.thread != get_ident():
+            return
+        if node.misses:
+            node.misses -= 1
+        elif node.hub.scheduler.has_time():
+            answered = Lock()
+            answered.acquire()
+            self._waiters.append(waiter := answered.release)
+            if not self._outcome and not answered.acquire(True, _MOMENT):
+                node.misses = _SKIPS_AFTER_A_MISS
+                with suppress(ValueError):
+                    self._waiters.remove(waiter)
 
     def _wait(self) -> Generator[Any, None, R_co]:
         outcomes, node, thread = self._outcome, self._node, get_ident()
@@ -209,9 +229,11 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         # A loop over replies that are all ready would otherwise keep the event loop for good.
         go_on = not here or (node.scheduler.has_time() if outcomes else self._hasten())
         cell = CURRENT.get()
-        if not outcomes:
+        # An answer from another node must not overtake what that node had sent before it (S7).
+        home = None if here else _home(cell, node)
+        if not outcomes or (home is not None and home.inbox):
             future: Future[None] = Future(loop=node.loop if here else asyncio.get_running_loop())
-            waiter = future if here else partial(_wake, future, thread)
+            waiter = future if here else partial(_wake, future, thread, home)
             runner = cell.runner if cell is not None and here else None
             if cell is None or runner is None or runner.task is not asyncio.current_task():
                 runner = None
@@ -226,8 +248,11 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
                 self._attend()
                 if not here:
                     self._keep_looking(future)
-                if not outcomes:
-                    yield from future
+                if outcomes:
+                    self._notify()
+                if not future.done():
+                    future._asyncio_future_blocking = True  # what awaiting it would do
+                    yield future
             except BaseException:
                 self._leave(waiter)
                 raise
@@ -240,6 +265,8 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         if type(outcome) is Failed:
             raise outcome.error
         return outcome  # type: ignore[no-any-return]
+
+    __await__ = _wait
 
     def _keep_looking(self, future: Future[None]) -> None:
         if not future.done():
@@ -263,8 +290,16 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         return awaited
 
 
-def _wake(future: Future[None], thread: int) -> None:
-    if thread == get_ident():
+def _home(cell: Cell | None, other: Node) -> Node | None:
+    """The node whose thread this is."""
+    node = other.hub if cell is None else cell.node
+    return node if node.thread == get_ident() else None
+
+
+def _wake(future: Future[None], thread: int, home: Node | None) -> None:
+    if home is not None:
+        home.post(_wake, future, thread, None)  # a closed node runs this on any thread
+    elif thread == get_ident():
         _resolve(future)
     else:
         with suppress(RuntimeError):  # the waiter's loop has closed

@@ -58,13 +58,17 @@ class Request(Reply[Any]):
 
     def __await__(self) -> Generator[Any, None, Any]:
         cell: Any = self.target
-        if cell.express == get_ident() and cell.queued and not cell.busy and not self._outcome:
+        if self._outcome:
+            pass
+        elif cell.express == get_ident() and cell.queued and not cell.busy:
             mailbox = cell.mailbox
             if mailbox is not None and len(mailbox) == 1:
                 message = mailbox[0]
                 if message[3] is self and message[0].quick:
                     scheduler: Scheduler = cell.node.scheduler
                     return scheduler.answer_now(cell, self)
+        elif self._node.hub is not self._node:
+            self._linger()
         return self._wait()
 
     def start_clock(self) -> None:

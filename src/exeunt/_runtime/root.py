@@ -81,7 +81,7 @@ class Root:
 
     def forget(self, cell: Cell) -> None:
         self.children.pop(cell, None)
-        if not self.children and self.task.done():
+        if self.closing and not self.children and self.task.done():
             self._node.post(self._close)  # the last stuck actor has gone
 
     def shut_down(self, reply: Closing) -> None:

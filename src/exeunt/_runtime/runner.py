@@ -81,6 +81,7 @@ class Runner:
     def _serve(self) -> Generator[Any, None, None]:
         cell = self._cell
         scheduler = cell.node.scheduler
+        unclocked = scheduler.unclocked
         thrown: BaseException | None = None
         while True:
             # While the loop is owed its turn, each task that is already awake gets one of its own.
@@ -89,8 +90,11 @@ class Runner:
             self.is_waking = False
             awaited = self._advance(thrown, until)
             scheduler.current = thrown = None
-            if scheduler.unclocked:
-                scheduler.start_clocks()
+            if unclocked:
+                if unclocked[-1]._outcome:
+                    unclocked.pop()
+                if unclocked:
+                    scheduler.start_clocks()
             if (late := perf_counter() - until) > 0:
                 scheduler.overran(cell, late)
             if awaited is _FINISHED:

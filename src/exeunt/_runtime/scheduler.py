@@ -27,11 +27,13 @@ BLOCKED = 0.1
 # A timer's callback, and then the task that it wakes, each need an iteration of the loop.
 _REST_ITERATIONS = 2
 
+_SOON = 0.04
+
 _RAISED = object()
 
 
 class Scheduler:
-    __slots__ = ("_node", "armed", "current", "ready", "resting", "unclocked", "until")
+    __slots__ = ("_far", "_node", "armed", "current", "ready", "resting", "unclocked", "until")
 
     slice = SLICE
 
@@ -45,6 +47,7 @@ class Scheduler:
         # Most requests are answered before the loop has gone round, and never need an alarm.
         # The next step, of `_run` or of the task that was woken, gives one to the rest.
         self.unclocked: list[Request] = []
+        self._far: list[Request] = []
 
     def enqueue(self, cell: Cell) -> None:
         if not cell.queued:
@@ -69,6 +72,21 @@ class Scheduler:
             if not request._outcome:
                 request.start_clock()
         self.unclocked.clear()
+
+    def clock_later(self, request: Request) -> None:
+        """Most requests to another process are answered within a hundredth of their deadline."""
+        if request.timeout is None or request.timeout < 100 * _SOON:
+            request.start_clock()
+            return
+        if not self._far:
+            self._node.alarms.after(_SOON, self._clock_far)
+        self._far.append(request)
+
+    def _clock_far(self) -> None:
+        far, self._far = self._far, []
+        for request in far:
+            if not request._outcome:
+                request.start_clock()
 
     def has_time(self) -> bool:
         """Whether a waiter that has its answer may go on without yielding to the loop."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from exeunt._rules import lifecycle
@@ -12,6 +13,7 @@ from exeunt._runtime import alarms, exits, links, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.events import ActorStarted
+from exeunt._runtime.ref import Ref
 from exeunt._runtime.spec import Spec, check_spec
 from exeunt._runtime.text import seconds
 from exeunt._runtime.waits import Start
@@ -32,7 +34,10 @@ def spawn(node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None = 
         cell.node.warden.joined(cell)
     start = cell.start
     assert start is not None
-    node.call(enter, cell)
+    if node.thread == get_ident():
+        enter(cell)
+    else:
+        node.post(enter, cell)
     return start
 
 
@@ -54,8 +59,10 @@ def enter(cell: Cell) -> None:
     if cell.barred:
         hub.call(hub.names.claim, cell)
         cell.node.call(_await_name, cell)
+    elif cell.node.thread == get_ident():
+        cell.begin()
     else:
-        cell.node.call(cell.begin)
+        cell.node.post(cell.begin)
 
 
 def grant(cell: Cell) -> None:
@@ -83,7 +90,8 @@ def started(cell: Cell) -> None:
     assert start is not None
     cell.life = lifecycle.start(cell.life)
     cell.calm = cell.held is None and cell.life.phase is RUNNING
-    node, ref = cell.node, cell.ref
+    node = cell.node
+    ref: Ref[Any] = Ref(cell, cell.model.cls.ask_timeout)
     if cell.followers:
         cell.report()
     if node.subscribers.active and cell.announces:

@@ -20,7 +20,9 @@ class Start(Reply[Any]):
     __slots__ = ("cell", "spec")
 
     def __init__(self, cell: Cell, spec: Spec[Any]) -> None:
-        Reply.__init__(self, cell.node)
+        # Reply.__init__, in line, as in Request.
+        self._node, self._outcome, self._waiters = cell.node, [], []
+        self._drivers = self.alarm = None
         self.cell = cell
         self.spec: Spec[Any] | None = spec  # until the instance is made
 
@@ -57,7 +59,8 @@ class Ending(Reply[Any]):
     __slots__ = ("_cell", "_patient", "_until")
 
     def __init__(self, cell: Cell, until: Phase) -> None:
-        Reply.__init__(self, cell.node)
+        self._node, self._outcome, self._waiters = cell.node, [], []
+        self._drivers = self.alarm = None
         self._cell = cell
         self._until = until
 

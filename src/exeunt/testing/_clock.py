@@ -24,8 +24,9 @@ def virtual_loop(
 ) -> asyncio.AbstractEventLoop:
     """A new event loop whose clock starts at 0, and jumps to the next timer when nothing can run.
 
-    Use it as `asyncio.Runner(loop_factory=virtual_loop)`. While a thread that was started since is
-    at work, the clock keeps to real time instead, for up to a second after its last sign of life.
+    Use it as `asyncio.Runner(loop_factory=virtual_loop)`. While a thread or an actor's process that
+    was started since is at work, the clock keeps to real time instead, for up to a second after
+    its last sign of life.
     """
     loop = loop_factory()
     _Clock(loop)
@@ -66,7 +67,11 @@ class _Clock:
         self._stirred = False  # a thread has left the loop something that it may not have read
         self._call_soon_threadsafe = loop.call_soon_threadsafe
         self._run_in_executor = loop.run_in_executor
+        self._readers: set[object] = set()  # as for a process; transports do not come this way
+        self._add_reader, self._remove_reader = loop.add_reader, loop.remove_reader
         vars(loop).update(
+            add_reader=self._watch_reader,
+            remove_reader=self._forget_reader,
             time=lambda: self._now,
             call_at=self._call_at,
             call_later=self._call_later,
@@ -113,6 +118,19 @@ class _Clock:
         future.add_done_callback(self._executing.discard)
         return future
 
+    def _watch_reader(self, fd: Any, callback: Callable[..., object], *args: Any) -> None:
+        def ready() -> None:
+            self._patience = _PATIENCE
+            callback(*args)
+
+        self._patience = _PATIENCE
+        self._readers.add(fd)
+        self._add_reader(fd, ready)
+
+    def _forget_reader(self, fd: Any) -> bool:
+        self._readers.discard(fd)
+        return self._remove_reader(fd)
+
     def _advance(self) -> None:
         timers = self._timers
         while timers and timers[0][2].call is None:
@@ -138,4 +156,4 @@ class _Clock:
         threads = other_threads() - self._known_threads
         if threads != self._seen_threads:
             self._seen_threads, self._patience = threads, _PATIENCE
-        return bool(threads or self._executing)
+        return bool(threads or self._executing or self._readers)
