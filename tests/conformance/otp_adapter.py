@@ -1,7 +1,8 @@
 """Plays the scenarios of the OTP corpus on Exeunt, through the public API alone.
 
 Reads one scenario a line from standard input, and writes one line of observations for each.
-The corpus's README defines both formats. With `--uvloop`, it runs on uvloop.
+The corpus's README defines both formats. With `--uvloop` it runs on uvloop, and with `--seed=N`
+under simulation.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import json
 import logging
 import sys
 from collections import Counter, defaultdict
+from functools import partial
 
 from exeunt import (
     Actor,
@@ -27,7 +29,7 @@ from exeunt import (
     System,
 )
 from exeunt.events import ActorExited, ActorStarted
-from exeunt.testing import idle, virtual_loop
+from exeunt.testing import idle, simulated_loop, virtual_loop
 
 REASONS = {
     "normal": Normal(),
@@ -308,8 +310,10 @@ def main():
         import uvloop
 
         factory = uvloop.new_event_loop
+    seeds = [int(word.removeprefix("--seed=")) for word in sys.argv if word.startswith("--seed=")]
+    make_loop = partial(simulated_loop, seeds[0]) if seeds else virtual_loop
     for line in filter(str.strip, sys.stdin):
-        with asyncio.Runner(loop_factory=lambda: virtual_loop(factory)) as runner:
+        with asyncio.Runner(loop_factory=lambda: make_loop(factory)) as runner:
             print(runner.run(run(json.loads(line))), flush=True)
 
 

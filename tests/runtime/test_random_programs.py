@@ -1,161 +1,127 @@
-"""Seeded random programs. Whatever they do, every ending must be accounted for."""
+"""Whatever a program does, and in whatever order, every ending must be accounted for."""
 
 import asyncio
 import logging
 import os
+import traceback
 from collections import Counter
+from contextlib import nullcontext
 from random import Random
 
 import pytest
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
 
 from exeunt import (
     ActorStopped,
     AskTimeout,
-    Backoff,
     ChildError,
     Deadlock,
     DynamicSupervisor,
-    Failure,
-    Kill,
     NameTaken,
-    Normal,
-    Pool,
-    Shutdown,
     StartError,
     Supervisor,
+    System,
 )
-from exeunt.events import ActorExited
-from tests.probe import Boom, Probe, explode, forever
+from exeunt.events import ActorExited, ActorStarted
+from exeunt.testing import Recorder, simulated_loop, strikes, virtual_loop
+from tests.conftest import LOOPS
+from tests.probe import Boom, Probe
+from tests.runtime.programs import Program
 
-SEEDS = int(os.environ.get("EXEUNT_SEEDS", "60"))
-REASONS = [Normal(), Shutdown(), Failure("x"), Kill()]
+BATCH = 100
+BATCHES = range(int(os.environ.get("EXEUNT_PROGRAMS", "400")) // BATCH)
+STEPS = 30
 REFUSALS = (ActorStopped, AskTimeout, ChildError, Deadlock, NameTaken, StartError)
 
-
-class Program:
-    def __init__(self, system, seed):
-        self.system, self.rng = system, Random(seed)
-        self.refs, self.supervisors, self.replies, self.names = [], [], [], []
-        self.acquired, self.released, self.stops = Counter(), Counter(), Counter()
-        self.holders = Counter()
-
-    def pick(self, *choices):
-        return self.rng.choice(choices)
-
-    def worker(self, named=True):
-        name = f"w{len(self.names)}" if named else None
-        self.names += [name] * named
-
-        def start(actor):
-            ref = actor.ctx.ref
-            self.refs.append(ref)
-            self.acquired[ref] += 1
-            self.holders[name] += 1
-            assert name is None or self.holders[name] == 1, "it runs beside its predecessor"
-            actor.ctx.on_release(
-                lambda: (self.released.update([ref]), self.holders.subtract([name]))
-            )
-            return self.act(actor) if self.rng.random() < 0.3 else None
-
-        def stop(actor):
-            self.stops[actor.ctx.ref] += 1
-            return self.act(actor) if self.rng.random() < 0.3 else None
-
-        return Probe.spec(None, start, stop).options(
-            name=name,
-            trap_exit=self.pick("orderly", True, False),
-            mailbox=self.pick(None, None, 1, 3),
-            overflow=self.pick("refuse", "drop_oldest"),
-            restart=self.pick("permanent", "transient", "temporary"),
-            backoff=self.pick(None, None, Backoff(0.5, 2)),
-            shutdown_timeout=self.pick(0, 1, 5),
-            turn_timeout=self.pick(None, 20),
-        )
-
-    def tree(self, depth=0):
-        kind = self.pick("worker", "worker", "pool", "supervisor") if depth < 2 else "worker"
-        if kind == "worker":
-            return self.worker()
-        if kind == "pool":
-            self.names.append(name := f"p{len(self.names)}")
-            return Pool.spec(self.worker(named=False), size=2).options(name=name)
-        strategy = self.pick("one_for_one", "one_for_all", "rest_for_one")
-        return Supervisor.spec(*(self.tree(depth + 1) for _ in "abc"), strategy=strategy)
-
-    def recipient(self):
-        if self.rng.random() < 0.5:
-            return self.system.address(self.pick(*self.names), Probe)
-        return self.pick(*self.refs)
-
-    def act(self, actor):
-        ctx, peer = actor.ctx, self.pick(*self.refs)
-        later = self.pick(0, 0.1, 3)
-        return self.pick(
-            lambda: ctx.link(peer),
-            lambda: ctx.unlink(peer),
-            lambda: ctx.demonitor(ctx.monitor(peer)) if later else ctx.monitor(peer),
-            lambda: ctx.exit(peer, self.pick(*REASONS)),
-            lambda: ctx.stop(self.pick(*REASONS)),
-            lambda: self.replies.append(ctx.spawn(self.worker())),
-            lambda: ctx.tell_after(later, self.act, actor),
-            lambda: ctx.start_job(self.pick(forever, lambda: self.slowly(later, explode))()),
-            lambda: ctx.on_release(lambda: asyncio.sleep(0.1)),
-            lambda: ctx.listen(range(2), actor.note_async),
-            lambda: self.slowly(later, self.act, actor),
-            lambda: self.awaited(self.recipient().ask(Probe.do, self.act)),
-            lambda: self.recipient().ask(Probe.note, 1),
-            ctx.defer,
-            explode,
-        )()
-
-    async def slowly(self, seconds, action, *args):
-        await asyncio.sleep(seconds)
-        if asyncio.iscoroutine(result := action(*args)):
-            await result
-
-    async def awaited(self, reply):
-        self.replies.append(reply)
-        await reply
-
-    def from_outside(self):
-        ref, supervisor = self.pick(*self.refs), self.pick(*self.supervisors)
-        name = self.pick(*self.names)
-        reply = self.pick(
-            *[lambda: self.recipient().ask(Probe.do, self.act)] * 6,
-            lambda: self.recipient().send(Probe.do, self.act),
-            lambda: self.recipient().tell(Probe.do, self.act),
-            lambda: self.pick(ref.stop, ref.drain, ref.kill)(),
-            lambda: self.pick(*self.system.snapshot()).ref.kill(),
-            lambda: supervisor.ask(Supervisor.start_child, self.tree(1)),
-            lambda: supervisor.ask(Supervisor.terminate_child, name),
-            lambda: supervisor.ask(Supervisor.restart_child, name),
-        )()
-        if not isinstance(reply, bool):
-            self.replies.append(reply)
+# The choices are drawn beforehand, since an actor would take Hypothesis's signals for panics.
+TAPES = st.binary(min_size=400, max_size=400)
+ODDS = st.sampled_from([0, 0.005, 0.03])
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-async def test_every_ending_is_accounted_for(system, events, caplog, seed):
-    caplog.set_level(logging.ERROR, "exeunt")
-    events.expect_panic(Boom, *REFUSALS)
-    program = Program(system, seed)
-    program.refs.append(await system.spawn(Probe.spec()))
-    for spec in (Supervisor.spec(max_restarts=20), DynamicSupervisor.spec(max_restarts=20)):
-        program.supervisors.append(supervisor := await system.spawn(spec))
-        program.replies += [supervisor.ask(Supervisor.start_child, program.tree()) for _ in "ab"]
-    for _ in range(60):
-        if system.snapshot():
-            program.from_outside()
-        await asyncio.sleep(program.pick(0, 0, 0, 0.1, 2))
-    await system.shutdown()
+async def play(tape, **odds):
+    """Run one program, check it, and return what happened."""
+    async with System() as system:
+        events, program = Recorder(system), Program(system, tape)
+        events.expect_panic(Boom, *REFUSALS)
+        program.refs.append(await system.spawn(Probe.spec()))
+        for cls in (Supervisor, DynamicSupervisor):
+            program.supervisors.append(top := await system.spawn(cls.spec(max_restarts=20)))
+            program.replies.append(top.ask(Supervisor.start_child, program.tree()))
+        with strikes(**odds) if odds else nullcontext():
+            for _ in range(STEPS):
+                if system.snapshot():
+                    program.from_outside()
+                await asyncio.sleep(program.pick(0, 0, 0, 0.1, 2))
+            await system.shutdown()
 
-    for reply in program.replies:
-        [outcome] = await asyncio.wait_for(asyncio.gather(reply, return_exceptions=True), 0.001)
-        assert isinstance(outcome, (*REFUSALS, asyncio.CancelledError)) or not isinstance(
-            outcome, BaseException
-        )
+    async with asyncio.timeout(0.001):
+        outcomes = await asyncio.gather(*program.replies, return_exceptions=True)
+    errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+    assert all(isinstance(error, (*REFUSALS, asyncio.CancelledError)) for error in errors), errors
     exits = Counter(event.ref for event in events.of(ActorExited))
-    assert set(exits.values()) == {1} and set(exits) >= set(program.refs)
+    assert set(exits.values()) == {1}
+    assert set(exits) >= {*program.refs, *(event.ref for event in events.of(ActorStarted))}
     assert program.released == program.acquired and set(program.stops.values()) <= {1}
-    assert not system.snapshot() and "The runtime failed" not in caplog.text
+    assert not system.snapshot() and not events.unexpected_panics()
     assert not any(system.address(name, Probe).tell(Probe.note, 1) for name in program.names)
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+    return [repr(event) for event in events.events]
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Runs a coroutine on a new loop, and fails if the runtime or the loop reports a fault."""
+    faults = []
+    log = logging.getLogger("exeunt")
+    monkeypatch.setattr(log, "disabled", True)
+    monkeypatch.setattr(log, "exception", lambda *args: faults.append(traceback.format_exc()))
+
+    def run(loop, coroutine):
+        faults.clear()
+        loop.set_exception_handler(lambda _, context: faults.append(context))
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            result = runner.run(coroutine)
+        assert faults == []
+        return result
+
+    return run
+
+
+def many(number):
+    quiet = list(HealthCheck)
+    configured = settings(
+        max_examples=BATCH, deadline=None, database=None, suppress_health_check=quiet
+    )
+    return lambda test: seed(number)(configured(test))
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_every_ending_is_accounted_for_under_simulation(run, batch):
+    factory = list(LOOPS.values())[batch % len(LOOPS)]
+
+    @many(batch)
+    @given(tape=TAPES, order=st.integers(0, 2**32), kills=ODDS, panics=ODDS)
+    def check(tape, order, kills, panics):
+        run(simulated_loop(order, factory), play(tape, kills=kills, panics=panics))
+
+    check()
+
+
+def test_every_ending_is_accounted_for_in_the_usual_order(run, loop_name):
+    @many(-1)
+    @given(tape=TAPES)
+    def check(tape):
+        run(virtual_loop(LOOPS[loop_name]), play(tape))
+
+    check()
+
+
+@pytest.mark.parametrize("order", range(20))
+def test_a_seed_replays_a_program_exactly(run, order):
+    tape = Random(order).randbytes(400)
+    first, again, other = (
+        run(simulated_loop(seed), play(tape, kills=0.03, panics=0.03))
+        for seed in (order, order, order + 1)
+    )
+    assert first == again != other

@@ -34,7 +34,12 @@ class Edges(Generic[Peer, Watch]):
         return True
 
     def accept_link(self, peer: Peer) -> bool:
-        """`peer` has linked. If that crossed an unlink, the unlink will undo it there too."""
+        """`peer` has linked. If that crossed an unlink, the unlink will undo it there too.
+
+        A link that both made at once stands even on a dead actor, whose notice is still to come.
+        """
+        if peer in self.links:
+            return True
         return not self.closed if peer in self._unlinking else self.link(peer)
 
     def begin_unlink(self, peer: Peer) -> bool:

@@ -18,7 +18,7 @@ from exeunt._runtime.current import CURRENT
 from exeunt._runtime.events import Event, Subscribers
 from exeunt._runtime.names import Names
 from exeunt._runtime.root import Root
-from exeunt._runtime.scheduler import SLICE, Scheduler
+from exeunt._runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
@@ -54,7 +54,7 @@ class Node:
         self.propagate = propagate
         self.subscribers = subscribers
         self.alarms: Alarms = Alarms(self.loop, self.context)
-        self.scheduler: Scheduler = Scheduler(self)
+        self.scheduler: Scheduler = getattr(self.loop, "_exeunt_scheduler", Scheduler)(self)
         self.warden: Warden | None = None
         self.kills_in_transit: dict[Cell, float] = {}
         self.misses = 0  # see Reply._linger
@@ -113,7 +113,7 @@ class Node:
             self.close()
 
     def _read_inbox(self) -> None:
-        until = perf_counter() + SLICE
+        until = perf_counter() + self.scheduler.slice
         try:
             while self._run_one() and perf_counter() < until:
                 pass

@@ -190,7 +190,9 @@ class Recipient(Generic[A_co]):
         return bool(self._target.key == other._target.key)
 
     def __hash__(self) -> int:
-        return hash(self._target.key)
+        return hash(
+            self._target.key[1]
+        )  # not the origin, which is random: a simulation must replay
 
     def __str__(self) -> str:
         return str(self._target)

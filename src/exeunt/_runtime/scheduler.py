@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections import deque
 from collections.abc import Generator
 from sys import exception
@@ -12,6 +13,7 @@ from exeunt._runtime import turns
 from exeunt._runtime.causes import log
 from exeunt._runtime.events import LoopBlocked
 from exeunt._runtime.requests import BEGUN
+from exeunt._runtime.runner import Runner
 from exeunt._runtime.text import seconds
 from exeunt._runtime.turns import DATA
 
@@ -33,9 +35,12 @@ _RAISED = object()
 
 
 class Scheduler:
+    """A simulation puts a subclass in its place, by way of the loop's `_exeunt_scheduler`."""
+
     __slots__ = ("_far", "_node", "armed", "current", "ready", "resting", "unclocked", "until")
 
     slice = SLICE
+    runner: type[Runner] = Runner
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -48,6 +53,9 @@ class Scheduler:
         # The next step, of `_run` or of the task that was woken, gives one to the rest.
         self.unclocked: list[Request] = []
         self._far: list[Request] = []
+
+    def random(self) -> float:
+        return random.random()
 
     def enqueue(self, cell: Cell) -> None:
         if not cell.queued:
@@ -187,23 +195,13 @@ class Scheduler:
         if self.resting:
             return
         self.armed = True
-        node, ready, step = self._node, self.ready, turns.step
+        node, ready = self._node, self.ready
         try:
             # After a long turn, a request whose deadline has passed must not begin (R1).
             if ready and node.alarms.next_due <= node.loop.time():
                 node.alarms.ring()
-            self.until = until = perf_counter() + SLICE
-            while ready:
-                cell = ready.popleft()
-                cell.queued = False
-                context = cell.context
-                if cell.busy or context is None:
-                    continue
-                self.current = cell
-                context.run(step, cell, until, False)
-                if (late := perf_counter() - until) > 0:
-                    self.overran(cell, late)
-                    return
+            if ready:
+                self._take_steps()
         finally:
             self.current = None
             self.start_clocks()
@@ -212,3 +210,18 @@ class Scheduler:
                 self.until = 0.0
                 if ready:
                     self.arm()
+
+    def _take_steps(self) -> None:
+        ready, step = self.ready, turns.step
+        self.until = until = perf_counter() + SLICE
+        while ready:
+            cell = ready.popleft()
+            cell.queued = False
+            context = cell.context
+            if cell.busy or context is None:
+                continue
+            self.current = cell
+            context.run(step, cell, until, False)
+            if (late := perf_counter() - until) > 0:
+                self.overran(cell, late)
+                return

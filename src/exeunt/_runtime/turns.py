@@ -18,7 +18,6 @@ from exeunt._runtime.errors import StartAborted
 from exeunt._runtime.handlers import Handler
 from exeunt._runtime.reply import Later
 from exeunt._runtime.requests import BEGUN
-from exeunt._runtime.runner import Runner
 from exeunt._runtime.spawning import start_clock, started
 from exeunt._runtime.text import seconds, show
 
@@ -106,7 +105,7 @@ def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
 
 def _wake_task(cell: Cell, turn: Turn | None) -> None:
     if cell.runner is None:
-        cell.runner = Runner(cell, step, end_turn)
+        cell.runner = cell.node.scheduler.runner(cell, step, end_turn)
     cell.runner.resume(turn)
 
 

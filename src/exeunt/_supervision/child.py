@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -156,7 +155,7 @@ class Child:
             return 0
         ran_for = None if started_at is None else self.supervisor.node.loop.time() - started_at
         self._delay, self._started_at = next_backoff(backoff, self._delay, ran_for), None
-        return self._delay * (1 - backoff.jitter * random.random())
+        return self._delay * (1 - backoff.jitter * self.supervisor.node.scheduler.random())
 
     def pass_holds_up(self) -> None:
         """Its supervisor is ending, so only an ancestor's restart can bring it back."""

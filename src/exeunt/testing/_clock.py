@@ -29,7 +29,8 @@ def virtual_loop(
     its last sign of life.
     """
     loop = loop_factory()
-    _Clock(loop)
+    if Lull.of(loop).on_lull is None:
+        _Clock(loop)
     return loop
 
 

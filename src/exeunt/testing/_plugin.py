@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import shlex
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
 import pytest
@@ -13,8 +14,10 @@ import pytest
 from exeunt import ShutdownIncomplete, System
 from exeunt.testing._clock import other_threads, virtual_loop
 from exeunt.testing._recorder import Recorder
+from exeunt.testing._simulation import simulated_loop
 
 _THREAD_GRACE = 1.0
+_SEEDS = 100
 
 
 class _Harness:
@@ -72,11 +75,20 @@ def actor_loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
 
 
 @pytest.fixture
+def actor_seed() -> int | None:
+    """The seed of this run of a test that is marked `simulate`, and otherwise `None`."""
+    return None
+
+
+@pytest.fixture
 def actor_loop(
-    actor_loop_factory: Callable[[], asyncio.AbstractEventLoop],
+    actor_loop_factory: Callable[[], asyncio.AbstractEventLoop], actor_seed: int | None
 ) -> Iterator[asyncio.AbstractEventLoop]:
     """The event loop that the test runs on. By default its time is virtual."""
-    loop = actor_loop_factory()
+    if actor_seed is None:
+        loop = actor_loop_factory()
+    else:
+        loop = simulated_loop(actor_seed, actor_loop_factory)
     yield loop
     loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
@@ -99,6 +111,47 @@ def actor_system(_actor_harness: _Harness) -> System:
 def actor_events(_actor_harness: _Harness) -> Recorder:
     """The events of `actor_system`."""
     return _actor_harness.recorder
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    text = "run each test that is marked `simulate` under this one seed"
+    parser.getgroup("exeunt").addoption("--actor-seed", type=int, metavar="SEED", help=text)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    text = f"simulate(seeds={_SEEDS}): run the test under so many seeds, or under those in a list"
+    config.addinivalue_line("markers", text)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marker = metafunc.definition.get_closest_marker("simulate")
+    if marker is None:
+        return
+    seeds = _seeds_of(marker)
+    if "actor_loop" not in metafunc.fixturenames:
+        _fail_on([f"{metafunc.definition.name} is marked `simulate`, so give it actor_system."])
+    if (replayed := metafunc.config.getoption("actor_seed")) is not None:
+        seeds = [replayed]
+    metafunc.parametrize("actor_seed", seeds, ids=lambda seed: f"seed{seed}")
+
+
+def _seeds_of(marker: pytest.Mark) -> list[int]:
+    given = [*marker.args, *marker.kwargs.values()] or [_SEEDS]
+    seeds = range(given[0]) if type(given[0]) is int else given[0]
+    listed = isinstance(seeds, (list, tuple, range)) and {type(seed) for seed in seeds} == {int}
+    if not listed or len(given) > 1 or set(marker.kwargs) - {"seeds"}:
+        _fail_on(["Write @pytest.mark.simulate(seeds=100), or list them, as in seeds=[3, 17]."])
+    return list(seeds)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, object]:
+    report = yield
+    seed = item.callspec.params.get("actor_seed") if hasattr(item, "callspec") else None
+    if report.failed and seed is not None:
+        replay = f"pytest {shlex.quote(item.nodeid)} --actor-seed={seed}"
+        report.sections.append(("simulation", f"It failed under seed {seed}. Replay it: {replay}"))
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from exeunt import Panic, System
 from exeunt.events import ActorExited, Event
+from exeunt.testing._shuffle import SimulatedPanic
 
 E = TypeVar("E", bound=Event)
 
@@ -18,7 +19,7 @@ class Recorder:
     def __init__(self, system: System) -> None:
         self.events: list[Event] = []
         self._taken: set[int] = set()
-        self._expected: tuple[type[BaseException], ...] = ()
+        self._expected: tuple[type[BaseException], ...] = (SimulatedPanic,)
         self._waiters: list[asyncio.Future[None]] = []
         system.subscribe(self._record)
 

@@ -1,0 +1,157 @@
+"""A scheduler that takes each of its choices from a seed.
+
+It only delays an actor's next step, and never reorders a mailbox or the loop's callbacks. So every
+order that it makes is one that the rules allow.
+"""
+
+from __future__ import annotations
+
+from asyncio import CancelledError
+from math import inf
+from random import Random
+from typing import Any, NamedTuple
+
+from exeunt import DynamicSupervisor, Pool, Supervisor
+from exeunt._runtime import signals, turns
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.cell import Cell
+from exeunt._runtime.node import Node
+from exeunt._runtime.requests import BEGUN
+from exeunt._runtime.root import walk
+from exeunt._runtime.runner import Runner
+from exeunt._runtime.scheduler import Scheduler
+
+# The chance that an actor lets a step go by. Many races need one party to be slow throughout.
+_SLOTH = (0.0, 0.0, 0.5, 0.9)
+_GOES_ON = 0.75  # the chance of one more step before the rest of the loop has its turn
+
+
+class SimulatedPanic(BaseException):
+    """The error of a panic that `strikes` has caused. No `@raises` or `Recorder` need list it."""
+
+
+class Odds(NamedTuple):
+    kills: float = 0.0
+    panics: float = 0.0
+    among: tuple[type[Any], ...] = ()
+
+
+class Fate:
+    """The choices of one run."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = Random(seed)
+        self.odds = Odds()
+        self._sloth: dict[int, float] = {}
+
+    def happens(self, chance: float) -> bool:
+        return chance > 0 and self.random.random() < chance
+
+    def dawdles(self, cell: Cell) -> bool:
+        if cell.number not in self._sloth:
+            self._sloth[cell.number] = self.random.choice(_SLOTH)
+        return self.happens(self._sloth[cell.number])
+
+    def panics(self, cell: Cell) -> bool:
+        """A supervisor's turns are the runtime's own code, so it is only ever killed."""
+        return (
+            self.happens(self.odds.panics)
+            and isinstance(cell.actor, self.odds.among)
+            and not isinstance(cell.actor, (Supervisor, DynamicSupervisor, Pool))
+            and not cell.life.force
+        )
+
+    def may_kill(self, node: Node) -> None:
+        if self.happens(self.odds.kills):
+            living = (cell for cell, _ in walk(node.root.children) if not cell.dead)
+            if victims := [cell for cell in living if issubclass(cell.kind.cls, self.odds.among)]:
+                victim = self.random.choice(victims)
+                node.post(signals.send_kill, victim, Cause("struck by the simulation"))
+
+
+class _ShuffledRunner(Runner):
+    """A panic comes as a cancellation (X2), which locks and task groups know how to unwind from."""
+
+    __slots__ = ("_fate", "_struck")
+
+    def __init__(self, cell: Cell, *args: Any) -> None:
+        super().__init__(cell, *args)
+        assert isinstance(cell.node.scheduler, ShuffledScheduler)
+        self._fate = cell.node.scheduler.fate
+        self._struck: object = None  # the turn
+
+    def _advance(self, thrown: BaseException | None, until: float) -> object:
+        cell, fate = self._cell, self._fate
+        if thrown is None and fate.dawdles(cell):
+            return None
+        fate.may_kill(cell.node)
+        struck = self.turn is not None and self.turn is self._struck
+        if struck and thrown is not None and not cell.life.force:
+            self.task.uncancel()
+        awaited = super()._advance(thrown, until)
+        if self.turn is not None and self.turn is not self._struck and fate.panics(cell):
+            self._struck = self.turn
+            self.task.cancel()
+        return awaited
+
+    def _end(self, result: object, error: BaseException | None) -> None:
+        struck = self.turn is self._struck and not self._cell.life.force
+        if struck and isinstance(error, CancelledError):
+            error = SimulatedPanic("struck at an await").with_traceback(error.__traceback__)
+        super()._end(result, error)
+
+
+class ShuffledScheduler(Scheduler):
+    """The real clock is still read, but each deadline is either long past or never comes."""
+
+    __slots__ = ("fate",)
+
+    slice = -inf
+    runner = _ShuffledRunner
+
+    def __init__(self, node: Node, fate: Fate) -> None:
+        self.fate = fate
+        super().__init__(node)
+
+    @property
+    def until(self) -> float:
+        """Decides whether a waiter runs a step on the spot. That would dodge a strike."""
+        odds = self.fate.odds
+        return inf if not (odds.kills or odds.panics) and self.fate.happens(0.5) else 0.0
+
+    @until.setter
+    def until(self, value: float) -> None:
+        pass
+
+    def random(self) -> float:
+        return self.fate.random.random()
+
+    def overran(self, cell: Cell, late: float) -> None:
+        pass
+
+    def _next(self) -> Cell | None:
+        ready, fate = self.ready, self.fate
+        while ready and fate.happens(_GOES_ON):
+            ready.rotate(fate.random.randrange(len(ready)))
+            if not fate.dawdles(ready[0]):
+                return ready.popleft()
+        return None
+
+    def _take_steps(self) -> None:
+        while cell := self._next():
+            cell.queued = False
+            if not cell.busy and cell.context is not None:
+                self.fate.may_kill(self._node)
+                self.current = cell
+                cell.context.run(self._step, cell)
+
+    def _step(self, cell: Cell) -> None:
+        if cell.calm and cell.mailbox:
+            handler, _, _, request = cell.mailbox[0]
+            if not (request and request._outcome) and self.fate.panics(cell):
+                cell.mailbox.popleft()
+                if request is not None:
+                    request.stage = BEGUN
+                cell.busy, cell.turn, cell.request = True, handler, request
+                turns.take_over(cell, None, SimulatedPanic("struck as the turn began"))
+        turns.step(cell, 0.0, False)

@@ -1,0 +1,60 @@
+"""Seeded simulation, as a test sees it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from exeunt import Actor
+from exeunt.testing._clock import virtual_loop
+from exeunt.testing._shuffle import Fate, Odds, ShuffledScheduler
+
+
+def simulated_loop(
+    seed: int, loop_factory: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+) -> asyncio.AbstractEventLoop:
+    """A `virtual_loop` on which `seed` chooses the order in which actors run.
+
+    The same seed gives the same run, as long as the program uses no thread, process or input.
+    """
+    if type(seed) is not int:
+        raise TypeError(f"{seed!r} is not a seed. Give a whole number.")
+    loop, fate = virtual_loop(loop_factory), Fate(seed)
+    vars(loop).update(_exeunt_fate=fate, _exeunt_scheduler=partial(ShuffledScheduler, fate=fate))
+    return loop
+
+
+@contextmanager
+def strikes(
+    *,
+    kills: float = 0.0,
+    panics: float = 0.0,
+    among: type[Any] | tuple[type[Any], ...] = Actor,
+) -> Iterator[None]:
+    """Within the block, let the seed kill actors and make them panic.
+
+    Args:
+        kills: The chance, at each step of any actor, that some actor is killed.
+        panics: The chance that a turn ends in `SimulatedPanic`, as it begins and at each `await`.
+        among: The classes of the actors that may be struck.
+    """
+    for name, chance in (("kills", kills), ("panics", panics)):
+        if type(chance) not in (int, float) or not 0 <= chance <= 1:
+            raise ValueError(f"{name}={chance!r} is not a chance. Give a number from 0 to 1.")
+    classes = among if isinstance(among, tuple) else (among,)
+    if not all(isinstance(cls, type) for cls in classes):
+        raise TypeError(f"among={among!r} is not a class. Give one, or a tuple of them.")
+    fate: Fate | None = vars(asyncio.get_running_loop()).get("_exeunt_fate")
+    if fate is None:
+        raise RuntimeError(
+            "strikes() needs a simulation. Mark the test with @pytest.mark.simulate, "
+            "or run it on a simulated_loop()."
+        )
+    outer, fate.odds = fate.odds, Odds(kills, panics, classes)
+    try:
+        yield
+    finally:
+        fate.odds = outer

@@ -1,0 +1,1 @@
+"""Checks of the lifecycle's races. See docs/verification.md."""
