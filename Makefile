@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check bench clean
+.PHONY: demo test check verify verify-deep bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
@@ -18,6 +18,13 @@ check: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+verify: $(VENV)/.dev
+	$(BIN)/python -m verification
+
+verify-deep: $(VENV)/.dev
+	$(BIN)/python -m verification --deep
+	EXEUNT_PROGRAMS=100000 $(BIN)/python -m pytest -q tests/runtime/test_random_programs.py
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.speed

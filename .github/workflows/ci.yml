@@ -39,3 +39,18 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make check test PYTHON=python
+
+  verify:
+    needs: gate
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: actions/setup-java@v5
+        with:
+          distribution: temurin
+          java-version: "17"
+      - run: make verify PYTHON=python

@@ -85,3 +85,30 @@ async def test_a_reply_does_not_overtake_what_was_sent_before_it(stage):
             reply.result()  # so it is there before it is awaited
         await reply
         assert await do(home, lambda self: len(self.log)) == count
+
+
+async def test_a_blocked_child_does_not_hang_its_placed_supervisors_shutdown(stage, blocker):
+    child = Probe.spec().options(name="child", shutdown_timeout=0.1)
+    placed = Supervisor.spec(child).options(id="placed", placement=stage.placement)
+    top = await stage.system.spawn(Supervisor.spec(placed))
+    ref = stage.system.whereis("child", Probe)
+    ref.tell(Probe.do, blocker)
+    blocker.begun.wait()
+    await top.ask(Supervisor.terminate_child, "placed")
+    with pytest.raises(ActorStuck, match="child#"):
+        await ref.ask(Probe.note, 1)
+    blocker.free.set()
+    await ref.wait_settled()
+
+
+async def test_an_async_release_that_blocks_is_stuck(stage, events, blocker):
+    events.expect_panic(TimeoutError)
+
+    async def release():
+        blocker()
+
+    ref, _ = await stage.probe(lambda self: self.ctx.on_release(release), shutdown_timeout=0.1)
+    with pytest.raises(ActorStuck):
+        await ref.stop()
+    blocker.free.set()
+    await ref.wait_settled()

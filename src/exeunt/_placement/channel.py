@@ -29,7 +29,7 @@ from exeunt._runtime.names import Route
 from exeunt._runtime.node import Node
 from exeunt._runtime.ref import Ref, Target
 from exeunt._runtime.reply import Failed
-from exeunt._runtime.requests import BEGUN, Request
+from exeunt._runtime.requests import BEGUN, DEFERRED, Request
 
 Frame: TypeAlias = tuple[Any, ...]
 Key: TypeAlias = tuple[str, int]
@@ -100,6 +100,9 @@ class Channel:
 
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
         """A kill has been sent."""
+
+    def expect_settling(self, proxy: Proxy) -> None:
+        """It has been told to end."""
 
     def has_settled(self, proxy: Proxy) -> bool:
         """The real actor has settled. Returns whether its proxy may, before the channel closes."""
@@ -315,11 +318,13 @@ class Channel:
             request._waiters.clear()
             request._give_up()
 
-    def close(self) -> None:
-        """Nothing more will be sent or heard."""
+    def close(self, *, clean: bool = False) -> None:
+        """Nothing more will be sent or heard. After a `clean` end, what was asked still runs."""
         self.closed = True
-        for serial in list(self.serving):
-            self.on_withdraw(serial)
+        for serial, request in list(self.serving.items()):
+            if not clean or request.stage == DEFERRED:
+                self.on_withdraw(serial)
+        self.serving.clear()
         for cell in list(self.exported):
             self._unfollow(cell)
 

@@ -119,7 +119,8 @@ def pack_error(error: BaseException, limit: int | None) -> Packed:
     text = summary.traceback if error.__traceback__ else ""
     likeness = _Call(_imitate, summary.type_name, base, summary.message[:10_000], text[-50_000:])
     try:
-        return pack(_Call(_with_traceback, Fragile(error, likeness), text), limit=limit)
+        whole = _Call(_with_args, error, Fragile(error.args, None))
+        return pack(_Call(_with_traceback, Fragile(whole, likeness), text), limit=limit)
     except ValueError:
         return pack(_Call(_with_traceback, likeness, text[-50_000:]))
 
@@ -209,6 +210,13 @@ def _imitate(name: str, base: type[BaseException], message: str, text: str) -> B
     members = {"type_name": name, "message": message, "traceback": text}
     cls: Any = type(name, (base,), {**members, "__str__": lambda self: message})
     error: BaseException = cls.__new__(cls, message)
+    return error
+
+
+def _with_args(error: BaseException, args: tuple[Any, ...] | None) -> BaseException:
+    """Unpickling gives `args` to `__init__`, which may make a message of them a second time."""
+    if args is not None:
+        error.args = args
     return error
 
 

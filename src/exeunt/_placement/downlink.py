@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from exeunt._placement import codec
 from exeunt._placement.channel import Channel, Frame, Key, Transport
 from exeunt._placement.proxy import Proxy
+from exeunt._placement.vigil import Vigil
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
 from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason
 from exeunt._runtime import alarms, causes, delivery, signals, spawning
@@ -26,6 +27,7 @@ from exeunt._runtime.reply import Reply
 from exeunt._runtime.spec import Spec
 
 _EXIT_GRACE = 2.0  # for a worker that has no actor left
+_LOOK_EVERY = 0.005
 
 
 class Worker(Transport, Protocol):
@@ -94,6 +96,8 @@ class Downlink(Channel):
         self._leases: dict[Key, alarms.Alarm] = {}
         self._killed_for: Cause | None = None
         self._exit_alarm: alarms.Alarm | None = None
+        ping = partial(self.send, "ping")
+        self._vigil = Vigil(hub, self._population, ping, lambda _, why: self.kill(why))
 
     def launch(self, root: Placed, spec: Spec[Any]) -> None:
         hub = self.hub
@@ -136,13 +140,16 @@ class Downlink(Channel):
         alarm = self.hub.alarms.after(proxy.grace, partial(self._kill_unless_dead, proxy, cause))
         proxy.watch(partial(alarms.cancel, alarm))
 
+    def expect_settling(self, proxy: Proxy) -> None:
+        if not self.closed:
+            self._vigil.keep(proxy)
+
     def has_settled(self, proxy: Proxy) -> bool:
         self._population.discard(proxy)
         if self._population or not proxy.announces:
             return super().has_settled(proxy)
-        if self._exit_alarm is None and self._worker is not None:
-            self._exit_alarm = self.hub.alarms.after(_EXIT_GRACE, partial(self.kill, None))
-            self._worker.dismiss()
+        if self._exit_alarm is None:
+            self._dismiss(self.hub.loop.time() + proxy.grace)
         return False
 
     def find_target(self, key: Any) -> Target | None:
@@ -186,6 +193,13 @@ class Downlink(Channel):
     def on_end_lease(self, key: Key) -> None:
         alarms.cancel(self._leases.pop(key, None))
 
+    def on_ending(self, key: Key) -> None:
+        if proxy := self.proxies.get(key):
+            self.expect_settling(proxy)
+
+    def on_pong(self) -> None:
+        self._vigil.answered()
+
     def on_stuck(self, text: str) -> None:
         self.kill(Cause("{}", text))
 
@@ -212,6 +226,15 @@ class Downlink(Channel):
         sealed = self._seal(reply._outcome[0], method)
         self.send("reply", serial, None, self.to_wire(sealed.packed), sealed.failed)
 
+    def _dismiss(self, deadline: float) -> None:
+        """No actor is left, but an answer that one has forwarded must still come this way."""
+        hub = self.hub
+        if self.asked and hub.loop.time() < deadline:
+            self._exit_alarm = hub.alarms.after(_LOOK_EVERY, partial(self._dismiss, deadline))
+        elif self._worker is not None:
+            self._exit_alarm = hub.alarms.after(_EXIT_GRACE, partial(self.kill, None))
+            self._worker.dismiss()
+
     def _send_name(self, cell: Cell) -> None:
         if cell is not self._root:
             self.send("name", self.introduce(cell))
@@ -233,7 +256,8 @@ class Downlink(Channel):
     def _close(self, reason: ExitReason, cause: Cause) -> None:
         if self.closed:
             return
-        self.close()
+        self.close(clean=not self._population)
+        self._vigil.end()
         names = self.hub.names
         if self._send_name in names.followers:
             names.followers.remove(self._send_name)

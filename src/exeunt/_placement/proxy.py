@@ -41,6 +41,7 @@ class Identity(NamedTuple):
     shutdown_timeout: float | None
     mailbox: int | None
     overflow: Any
+    patience: float
 
     @staticmethod
     def of(cell: Cell) -> Identity:
@@ -56,6 +57,7 @@ class Identity(NamedTuple):
             settings.shutdown_timeout,
             settings.mailbox,
             settings.overflow,
+            cell.patience,
         )
 
 
@@ -66,7 +68,7 @@ class Outcome(NamedTuple):
 
 
 class Proxy(Cell):
-    __slots__ = ("_early", "announces", "channel", "logs", "tally")
+    __slots__ = ("_early", "_patience", "announces", "channel", "logs", "tally")
 
     def __init__(
         self, channel: Channel, spec: Spec[Any], parent: Cell | None, ward: Ward | None
@@ -74,6 +76,7 @@ class Proxy(Cell):
         super().__init__(channel.hub, spec, parent, ward)
         self.channel = channel
         self.logs = self.announces = False
+        self._patience: float | None = None  # if its class does not tell
         self.mailbox, self.express, self.busy = None, 0, True  # it never has a step of its own
         self.packer = channel.packer
         self._early: list[Callable[[], object]] | None = None  # while there is no process yet
@@ -98,7 +101,15 @@ class Proxy(Cell):
         proxy.origin, proxy.number = identity.origin, identity.number
         proxy.model = _likeness(identity.model_name, identity.handlers, identity.ask_timeout)
         proxy.handlers = proxy.model.handlers
+        proxy._patience = identity.patience
         return proxy
+
+    @property
+    def patience(self) -> float:
+        return super().patience if self._patience is None else self._patience
+
+    def expect_end(self) -> None:
+        self.node.call(self.channel.expect_settling, self)
 
     def activity(self) -> str:
         return super().activity() if self.dead or self.start else "is in another process"
@@ -124,6 +135,7 @@ class Proxy(Cell):
                 return False
             fence = self.tally.count(self, message[3])
             self.channel.send_message(self.key, (FENCE, (), None, fence), True)
+            promised = True  # `tell` is about to return True
         self.channel.send_message((self.origin, self.number), message, promised)
         return True
 

@@ -6,7 +6,9 @@ keeps its batch in memory that it shares with its host, so a crash loses nothing
 
 from __future__ import annotations
 
+import logging
 import mmap
+import os
 import pickle
 import select
 import socket
@@ -70,6 +72,11 @@ class Stream:
         self._quiet = True
         self.flush()
 
+    def _hang_up(self) -> None:
+        if not self.closed:
+            self.close()
+            self._on_eof()
+
     def _read(self) -> bool:
         try:
             count = self._socket.recv_into(self._chunk)
@@ -78,8 +85,7 @@ class Stream:
         except OSError:
             count = 0
         if not count:
-            self.close()
-            self._on_eof()
+            self._hang_up()
             return False
         self._received += count
         self._quiet = True
@@ -92,8 +98,13 @@ class Stream:
         frames: list[Frame] = []
         start = 0
         while (end := start + _HEADER + _length(unread[start : start + _HEADER])) <= len(unread):
-            frames += pickle.loads(unread[start + _HEADER : end])
-            start = end
+            try:
+                frames += pickle.loads(unread[start + _HEADER : end])
+            except Exception:  # something else has written to the socket, so the rest is lost too
+                start = len(unread)
+                self._hang_up()
+            else:
+                start = end
         del unread[:start]
         if frames:
             self._channel.receive(frames)
@@ -168,6 +179,7 @@ class WorkerStream(Stream):
         self._lock = threading.RLock()
         self._waiting = threading.Event()
         self._nudger: threading.Thread | None = None
+        os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def send(self, frame: Frame) -> None:
         data, counts = _encode([frame]), self._counts
@@ -208,6 +220,12 @@ class WorkerStream(Stream):
             except OSError:
                 return  # the reader will find the end of the stream
             data = memoryview(data)[count:] if count < len(data) else b""
+
+    def _leave_to_parent(self) -> None:
+        """A fork, as by `multiprocessing`, shares the socket and the spool and must use neither."""
+        self.closed = self._channel.closed = True
+        self._socket.close()
+        logging.root.handlers.clear()  # so its warnings go to standard error
 
     def _call_nudger(self) -> None:
         """A handler may keep the loop for long, and what it has sent must not wait for that."""

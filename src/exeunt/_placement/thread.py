@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, final
 
 from exeunt._placement.bell import BellLoop
+from exeunt._placement.vigil import Vigil
 from exeunt._rules.lifecycle import PUBLISHED
 from exeunt._runtime import alarms, exits, signals
 from exeunt._runtime.causes import Cause, log
@@ -52,6 +53,7 @@ class ThreadWarden:
         loop = BellLoop() if os.name == "posix" else asyncio.new_event_loop()
         self.node = Node(hub.system, context, hub.propagate, hub.subscribers, hub=hub, loop=loop)
         self.node.warden = self
+        self._vigil = Vigil(hub, self._cells, self._ping, self._give_up_on_thread)
         # A daemon, so that a blocked handler cannot keep the program alive.
         self._thread = threading.Thread(target=self._serve, name=f"exeunt {name}", daemon=True)
         try:
@@ -72,6 +74,9 @@ class ThreadWarden:
 
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
         self._hub.call(self._expect_exit, cell, why)
+
+    def keep_vigil(self, cell: Cell) -> None:
+        self._hub.call(self._vigil.keep, cell)
 
     def lets_settle(self, cell: Cell) -> bool:
         self._cells.pop(cell, None)
@@ -95,9 +100,13 @@ class ThreadWarden:
         if self._thread is not threading.current_thread():
             self._thread.join()
         assert self._last is not None
+        self._vigil.end()
         exits.settle(self._last)
 
     # On the hub.
+
+    def _ping(self) -> None:
+        self.node.post(self._hub.post, self._vigil.answered)
 
     def _set_lease(self, cell: Cell, seconds: float, why: Cause) -> None:
         if cell not in self._leases:

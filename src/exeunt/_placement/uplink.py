@@ -88,6 +88,10 @@ class Uplink(Channel):
         if orphaned:
             signals.kill(cell, Cause("its parent had ended before it could start"))
 
+    def on_ping(self) -> None:
+        self.send("pong")
+        self.transport.flush()
+
     def ask_system(self, method: str, *args: object) -> Reply[Any]:
         """Safe on any thread."""
         packed = codec.pack(args, f"The argument of {method}()", self.limit)
@@ -139,6 +143,14 @@ class Uplink(Channel):
 
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
         pass
+
+    def keep_vigil(self, cell: Cell) -> None:
+        self.hub.call(self._announce_end, cell)
+
+    def _announce_end(self, cell: Cell) -> None:
+        self.send("ending", cell.key)
+        if not self.closed:
+            self.transport.flush()
 
     def lets_settle(self, cell: Cell) -> bool:
         return True

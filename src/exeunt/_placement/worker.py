@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -84,6 +85,7 @@ def main() -> None:
     os.set_inheritable(descriptor, False)
     os.set_inheritable(spool, False)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # it may be killed
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a terminal's Ctrl-C does not come here
     gc.freeze()
     gc.enable()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
+from math import inf
 from threading import Lock, get_ident
 from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple
 
@@ -195,6 +196,18 @@ class Cell:
     @property
     def grace(self) -> float:
         return lifecycle.grace(self.settings.shutdown_timeout)
+
+    @property
+    def patience(self) -> float:
+        """How long a shutdown allows its own code. A supervisor only waits for its children."""
+        if (timeout := self.settings.shutdown_timeout) is not None:
+            return timeout + self.grace
+        return 0 if self.kind.cls._exeunt_settings.shutdown_timeout is None else inf
+
+    def expect_end(self) -> None:
+        """It has been told to end, so its node must not stay blocked. Safe on any thread."""
+        if self.node.warden is not None:
+            self.node.warden.keep_vigil(self)
 
     def need_edges(self) -> Edges[Cell, Monitor]:
         """Its links and monitors. Until it has a table, its one link is to its parent."""

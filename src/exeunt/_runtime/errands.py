@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
-from exeunt._runtime import alarms
+from exeunt._runtime import alarms, signals
+from exeunt._runtime.causes import Cause
 from exeunt._runtime.text import coroutine_stack
 
 if TYPE_CHECKING:
@@ -126,10 +128,31 @@ class Errand:
                 discard(work)
                 if not asyncio.isfuture(work):
                     raise asyncio.CancelledError
-            self.value = await work
+            self.value = await (self._leased(work) if self._cell.node.warden else work)
         except BaseException as error:
             self.error = error
         self._work = None
+
+    @types.coroutine
+    def _leased(self, work: Awaitable[Any]) -> Generator[Any, None, Any]:
+        """Await `work`. Once its actor is ending, a step that blocks is the warden's business."""
+        cell, steps = self._cell, _as_coroutine(work)
+        thrown: BaseException | None = None
+        while True:
+            if lease := (cell.dead or self._canceller is not None) and not cell.leased:
+                signals.lease(cell, cell.grace, Cause("{} outlasted the grace", self.what))
+            try:
+                awaited = steps.send(None) if thrown is None else steps.throw(thrown)
+            except StopIteration as returned:
+                return returned.value
+            finally:
+                thrown = None
+                if lease:
+                    signals.end_lease(cell)
+            try:
+                yield awaited
+            except BaseException as error:
+                thrown = error
 
     def _overdue(self) -> None:
         stack = coroutine_stack(self._work)
@@ -147,6 +170,10 @@ class Errand:
         assert on_end is not None
         on_end(self)
         cell.need_belongings().gone(self)
+
+
+async def _as_coroutine(work: Awaitable[Any]) -> Any:
+    return await work
 
 
 def discard(work: object) -> None:

@@ -81,6 +81,10 @@ def _fail_requests(cell: Cell) -> None:
 
 
 def _publish(cell: Cell) -> None:
+    if cell.node.warden is not None and hasattr(cell.actor, "__del__"):
+        signals.lease(cell, cell.grace, Cause("__del__() outlasted the grace"))
+        cell.actor = None
+        signals.end_lease(cell)
     cell.actor = None
     cell.life = life = lifecycle.advance(cell.life)
     assert life.reason is not None

@@ -58,6 +58,9 @@ class Warden(Protocol):
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
         """Another thread has posted a kill."""
 
+    def keep_vigil(self, cell: Cell) -> None:
+        """Give up on the node if it goes silent before `cell` has settled. On any thread."""
+
     def lets_settle(self, cell: Cell) -> bool:
         """If not, the warden will call `exits.settle` itself, once the node is gone."""
 

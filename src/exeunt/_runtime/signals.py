@@ -78,7 +78,9 @@ def kill(cell: Cell, why: Cause | None) -> None:
 def send_kill(cell: Cell, why: Cause | None) -> None:
     """`kill`, from any thread. If the cell's own is blocked, someone else must come to know."""
     node = cell.node
-    if node.thread != get_ident() and not cell.dead:
+    if cell.dead:
+        cell.expect_end()
+    elif node.thread != get_ident():
         node.kills_in_transit.setdefault(cell, monotonic())
         if node.warden is not None:
             node.warden.kill_sent(cell, why)
@@ -113,6 +115,7 @@ def crash(cell: Cell, error: BaseException) -> None:
 
 def shut_down(cell: Cell, reason: ExitReason, by: Cell | None) -> None:
     """A parent's signal, and a kill once the cell's `shutdown_timeout` is up (V3)."""
+    cell.expect_end()
     if cell.dead:
         return
     who, why = ("the system", None) if by is None else (str(by), by.cause and by.cause.earlier)

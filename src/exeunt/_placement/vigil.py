@@ -1,0 +1,68 @@
+"""A watch, kept from outside a node, over the actors on it that have been told to end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from math import inf
+
+from exeunt._rules.lifecycle import SETTLED
+from exeunt._runtime import alarms
+from exeunt._runtime.causes import Cause
+from exeunt._runtime.cell import Cell
+from exeunt._runtime.node import Node
+from exeunt._runtime.text import seconds
+
+_BETWEEN_PINGS = 0.1
+
+
+class Vigil:
+    """A supervisor's shutdown has no deadline, and a blocked node cannot keep its children's.
+
+    So the node is pinged, and may stay silent for as long as its most patient actor could have
+    taken to stop. It is used on the hub.
+    """
+
+    def __init__(
+        self,
+        hub: Node,
+        population: Iterable[Cell],
+        ping: Callable[[], object],
+        give_up: Callable[[Cell, Cause], object],
+    ) -> None:
+        self._hub = hub
+        self._population = population
+        self._ping = ping
+        self._give_up = give_up
+        self._ending: dict[Cell, None] = {}
+        self._alarm: alarms.Alarm | None = None
+
+    def keep(self, cell: Cell) -> None:
+        self._ending[cell] = None
+        if self._alarm is None:
+            self.answered()
+
+    def answered(self) -> None:
+        self.end()
+        self._alarm = self._hub.alarms.after(_BETWEEN_PINGS, self._ask)
+
+    def end(self) -> None:
+        alarms.cancel(self._alarm)
+        self._alarm = None
+
+    def _ask(self) -> None:
+        self._alarm = None
+        if self._oldest() is not None:
+            patience = max((cell.patience for cell in list(self._population)), default=0) or inf
+            if patience < inf:
+                self._alarm = self._hub.alarms.after(patience, lambda: self._silent(patience))
+                self._ping()
+
+    def _silent(self, patience: float) -> None:
+        self._alarm = None
+        if cell := self._oldest():
+            text = "{} was told to end, but its node was blocked for {}"
+            self._give_up(cell, Cause(text, str(cell), seconds(patience)))
+
+    def _oldest(self) -> Cell | None:
+        self._ending = {cell: None for cell in self._ending if cell.life.phase is not SETTLED}
+        return next(iter(self._ending), None)
