@@ -161,7 +161,8 @@ Die(r) ==
     IF Is("backlog_is_forgotten") THEN [t EXCEPT !.owed = {}] ELSE FailOwed(t)
 
 Publish(r) ==
-    LET t == SendAll(SendAll(r, r.links, "notice", r.reason), r.watchers, "down", r.reason) IN
+    LET t == SendAll(SendAll(r, IF Is("links_are_not_told") THEN {} ELSE r.links, "notice", r.reason),
+                     r.watchers, "down", r.reason) IN
     [Send(t, "sup", "exited", "") EXCEPT !.phase = "published", !.links = {}, !.watchers = {}]
 
 --------------------------------------------------------------------------------
@@ -207,7 +208,7 @@ Newest == IF "b" \in Left THEN "b" ELSE IF "a2" \in Left THEN "a2" ELSE "a"
 Becomes(phase) == sup' = [sup EXCEPT !.phase = phase] /\ UNCHANGED <<actor, chan>>
 
 MayRestart ==
-    \/ sup.phase = "running"
+    \/ sup.phase = "running" /\ ~(Is("normal_exit_is_final") /\ actor["a"].reason = "normal")
     \/ sup.phase = "starting" /\ Is("restart_during_first_start")
     \/ sup.phase = "closing" /\ Is("restart_while_closing")
 
@@ -350,5 +351,7 @@ NoRestartOutOfTurn == [][actor["a2"].phase = "unborn" /\ actor'["a2"].phase # "u
 (* Liveness. Every behaviour comes to rest, so "leads to" can be said of its end. *)
 
 MonitorsFire == <>[](\A x \in Actors : \A p \in actor[x].watching : ~Dead(actor[p]))
+LinksFire == <>[](\A x \in Actors : Alive(actor[x]) => \A p \in actor[x].links : ~Dead(actor[p]))
+PermanentIsReplaced == <>[](sup.phase = "running" /\ Dead(actor["a"]) => actor["a2"].phase # "unborn")
 ShutdownEnds == <>[](sup.told => \A x \in Actors : actor[x].phase \in {"unborn", "settled"})
 ================================================================================

@@ -27,6 +27,7 @@ QUICK = {
     "starting": Bound(2, ALL, ("orderly",), warm=False),
     "link races": Bound(3, ("link", "panic"), ("true",)),
     "no kill": Bound(2, ("stop", "monitor", "shutdown"), warm=False, kill_on_timeout=False),
+    "no kill, linked": Bound(2, ("link", "panic"), ("true",), kill_on_timeout=False),
 }
 
 DEEP = {

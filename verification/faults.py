@@ -35,6 +35,8 @@ IN_THE_MODEL = {
     "restart_during_first_start": ("NoRestartOutOfTurn", within(1, "stop", warm=False)),
     "restart_while_closing": ("NoRestartOutOfTurn", within(2, "stop shutdown")),
     "monitor_lost_while_exiting": ("MonitorsFire", within(2, "monitor stop")),
+    "links_are_not_told": ("LinksFire", within(1, "panic")),
+    "normal_exit_is_final": ("PermanentIsReplaced", within(1, "stop")),
     "drain_is_dropped": ("ShutdownEnds", within(1, "shutdown")),
     "held_signals_are_lost": ("ShutdownEnds", within(2, "stop shutdown")),
 }
@@ -130,6 +132,16 @@ IN_THE_RULES = {
         "MonitorsFire",
         within(2, "monitor stop"),
         ("[watch] = None\n        return not self.closed", "[watch] = None\n        return True"),
+    ),
+    "links_are_not_told": (
+        "LinksFire",
+        within(1, "panic"),
+        ("told = self.links, self.watched_by", "told = {}, self.watched_by"),
+    ),
+    "nothing_is_restarted": (
+        "PermanentIsReplaced",
+        within(1, "stop"),
+        ('return restart == "permanent"', "return False"),
     ),
     "parent_is_ignored": (
         "ShutdownEnds",

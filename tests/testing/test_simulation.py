@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from exeunt import Actor, Killed, Supervisor, System
+from exeunt import Actor, Killed, Normal, Supervisor, System
 from exeunt.events import ActorExited
 from exeunt.testing import SimulatedPanic, idle, simulated_loop, strikes
 from tests.probe import Probe, forever, probe, stopped
@@ -84,6 +84,24 @@ async def test_a_panic_ends_a_turn_but_never_a_supervisors(system, handler):
         error = await stopped(ref.ask(handler, forever))
         assert await top.ask(Supervisor.children) == []
     assert isinstance(error.__cause__, SimulatedPanic) and log == [("stop", error.reason)]
+
+
+@pytest.mark.simulate(seeds=5)
+async def test_panics_strike_async_handlers_but_not_where_no_code_runs(system):
+    (ref, _), (quiet, _) = await probe(system), await probe(system)
+    await ref.ask(Probe.note_async, "which gives it a task")
+    with strikes(panics=1):
+        await stopped(ref.ask(Probe.note_async, 1))
+        assert await quiet.drain() == Normal()
+
+
+@pytest.mark.simulate(seeds=1)
+async def test_time_moves_however_many_kills_there_are(system):
+    await system.spawn(Supervisor.spec(*[Probe.spec()] * 3, max_restarts=None))
+    with strikes(kills=1, among=Probe):
+        system.snapshot()[-1].ref.kill()
+        await asyncio.sleep(1)
+    assert len(system.snapshot()) == 4
 
 
 async def test_bad_use_is_refused(system):

@@ -93,6 +93,12 @@ AT_REST: dict[str, Callable[[World], bool]] = {
     "MonitorsFire": lambda world: (
         not any(world(peer).dead for x in world.actors for peer in x.edges.watching)
     ),
+    "LinksFire": lambda world: (
+        not any(x.alive and world(peer).dead for x in world.actors for peer in x.edges.links)
+    ),
+    "PermanentIsReplaced": lambda world: (
+        world.supervisor.closing or not world("a").dead or world("a2").life is not None
+    ),
     "ShutdownEnds": lambda world: (
         not world.supervisor.told
         or all(x.life is None or x.is_in(Phase.SETTLED) for x in world.actors)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import os
 import shlex
 import threading
 from collections.abc import Callable, Coroutine, Generator, Iterator
@@ -149,7 +150,9 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     report = yield
     seed = item.callspec.params.get("actor_seed") if hasattr(item, "callspec") else None
     if report.failed and seed is not None:
-        replay = f"pytest {shlex.quote(item.nodeid)} --actor-seed={seed}"
+        path = os.path.relpath(item.path, item.config.invocation_params.dir)
+        test = f"{path}::{item.nodeid.partition('::')[2]}"
+        replay = f"pytest {shlex.quote(test)} --actor-seed={seed}"
         report.sections.append(("simulation", f"It failed under seed {seed}. Replay it: {replay}"))
     return report
 

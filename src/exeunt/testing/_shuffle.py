@@ -24,6 +24,8 @@ from exeunt._runtime.scheduler import Scheduler
 # The chance that an actor lets a step go by. Many races need one party to be slow throughout.
 _SLOTH = (0.0, 0.0, 0.5, 0.9)
 _GOES_ON = 0.75  # the chance of one more step before the rest of the loop has its turn
+_MOST_AT_ONE_INSTANT = 1000
+_MAY_RUN_NO_CODE = ("", "drain", "on_exit_signal", "on_down")
 
 
 class SimulatedPanic(BaseException):
@@ -43,6 +45,7 @@ class Fate:
         self.random = Random(seed)
         self.odds = Odds()
         self._sloth: dict[int, float] = {}
+        self._instant, self._strikes = 0.0, 0
 
     def happens(self, chance: float) -> bool:
         return chance > 0 and self.random.random() < chance
@@ -59,14 +62,36 @@ class Fate:
             and isinstance(cell.actor, self.odds.among)
             and not isinstance(cell.actor, (Supervisor, DynamicSupervisor, Pool))
             and not cell.life.force
+            and self._may_strike(cell.node)
         )
 
+    def step(self, cell: Cell, until: float, in_task: bool) -> turns.Turn | None:
+        """`turns.step`, but the handler that is next may panic as it begins."""
+        if cell.calm and cell.mailbox:
+            handler, _, _, request = cell.mailbox[0]
+            begins = (in_task or not handler.is_async) and not (request and request._outcome)
+            is_code = handler.invoke is None or handler.name not in _MAY_RUN_NO_CODE
+            if begins and is_code and self.panics(cell):
+                cell.mailbox.popleft()
+                if request is not None:
+                    request.stage = BEGUN
+                cell.busy, cell.turn, cell.request = True, handler, request
+                turns.take_over(cell, None, SimulatedPanic("struck as the turn began"))
+        return turns.step(cell, until, in_task)
+
     def may_kill(self, node: Node) -> None:
-        if self.happens(self.odds.kills):
+        if self.happens(self.odds.kills) and self._may_strike(node):
             living = (cell for cell, _ in walk(node.root.children) if not cell.dead)
             if victims := [cell for cell in living if issubclass(cell.kind.cls, self.odds.among)]:
                 victim = self.random.choice(victims)
                 node.post(signals.send_kill, victim, Cause("struck by the simulation"))
+
+    def _may_strike(self, node: Node) -> bool:
+        """A restart's own steps can be struck, so without a limit the clock might never move."""
+        if (now := node.loop.time()) != self._instant:
+            self._instant, self._strikes = now, 0
+        self._strikes += 1
+        return self._strikes <= _MOST_AT_ONE_INSTANT
 
 
 class _ShuffledRunner(Runner):
@@ -78,6 +103,7 @@ class _ShuffledRunner(Runner):
         super().__init__(cell, *args)
         assert isinstance(cell.node.scheduler, ShuffledScheduler)
         self._fate = cell.node.scheduler.fate
+        self._step = self._fate.step
         self._struck: object = None  # the turn
 
     def _advance(self, thrown: BaseException | None, until: float) -> object:
@@ -143,15 +169,4 @@ class ShuffledScheduler(Scheduler):
             if not cell.busy and cell.context is not None:
                 self.fate.may_kill(self._node)
                 self.current = cell
-                cell.context.run(self._step, cell)
-
-    def _step(self, cell: Cell) -> None:
-        if cell.calm and cell.mailbox:
-            handler, _, _, request = cell.mailbox[0]
-            if not (request and request._outcome) and self.fate.panics(cell):
-                cell.mailbox.popleft()
-                if request is not None:
-                    request.stage = BEGUN
-                cell.busy, cell.turn, cell.request = True, handler, request
-                turns.take_over(cell, None, SimulatedPanic("struck as the turn began"))
-        turns.step(cell, 0.0, False)
+                cell.context.run(self.fate.step, cell, 0.0, False)

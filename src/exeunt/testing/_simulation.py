@@ -45,8 +45,8 @@ def strikes(
         if type(chance) not in (int, float) or not 0 <= chance <= 1:
             raise ValueError(f"{name}={chance!r} is not a chance. Give a number from 0 to 1.")
     classes = among if isinstance(among, tuple) else (among,)
-    if not all(isinstance(cls, type) for cls in classes):
-        raise TypeError(f"among={among!r} is not a class. Give one, or a tuple of them.")
+    if not classes or not all(isinstance(c, type) and issubclass(c, Actor) for c in classes):
+        raise TypeError(f"among={among!r} is not a class of actor. Give one, or a tuple of them.")
     fate: Fate | None = vars(asyncio.get_running_loop()).get("_exeunt_fate")
     if fate is None:
         raise RuntimeError(
