@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.xstate
 	$(BIN)/python -m pytest -q
 	$(BIN)/python -m tests.ray_cluster -m pytest -q -m ray
 
@@ -29,6 +29,7 @@ verify-deep: $(VENV)/.dev
 bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.speed
 	@$(BIN)/python -m bench.scale
+	@$(BIN)/python -m bench.charts
 	@$(BIN)/python -m tests.ray_cluster -m bench.placement
 
 clean:
@@ -40,6 +41,10 @@ $(VENV)/.exeunt: pyproject.toml
 	$(BIN)/python -m pip install -q -c requirements/dev.txt -e .
 	@$(BIN)/python -m compileall -q src  # as an install would; each worker process imports it
 	@touch $@
+
+# Without Node.js, the test that compares with the real XState is skipped.
+$(VENV)/.xstate: $(VENV)/.exeunt
+	@if command -v npm >/dev/null; then npm install --silent --prefix $(VENV) xstate@5.33.4 && touch $@; fi
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.exeunt
 	$(BIN)/python -m pip install -q -r $<

@@ -1,12 +1,16 @@
 """Every test that uses `system` runs on asyncio and on uvloop, in virtual time unless marked."""
 
 import asyncio
+import itertools
 import sys
 from functools import partial
 
 import pytest
 
 from exeunt.testing import virtual_loop
+from tests import postgres
+
+_DATABASES = itertools.count()
 
 LOOPS = {"asyncio": asyncio.new_event_loop}
 if sys.platform != "win32":
@@ -43,3 +47,19 @@ def boom(actor_events):
     from tests.probe import Boom
 
     actor_events.expect_panic(Boom)
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    with postgres.server() as url_of:
+        yield url_of
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request, tmp_path):
+    """An empty store of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/state.db"
+    url_of, name = request.getfixturevalue("postgres_url"), f"test_{next(_DATABASES)}"
+    postgres.execute(url_of("postgres"), f"CREATE DATABASE {name}")
+    return url_of(name)

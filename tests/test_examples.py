@@ -21,6 +21,7 @@ EXAMPLES = {
     "blocking_script": ["[('to', 400), ('be', 200)]"],
     "chat_room": ["blue hears: red has left: Normal()", "blue hears: green has left: Killed()"],
     "exit_reasons": "Normal( Shutdown( Panic( Failure( Kill( Killed( NoProc( NoConnection(".split(),  # noqa: SIM905
+    "order_workflow": ["killed in ['packing']", "opened in ['packing']", "ended in ['shipped']"],
     "reconnecting_feed": [*(f"price {n}" for n in range(100, 109)), "ended with Shutdown()"],
 }
 
@@ -62,5 +63,5 @@ def test_code_in_the_docs(name, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -2,6 +2,7 @@
 
 import click
 
+from exeunt._cli.chart import chart
 from exeunt._cli.run import run
 
 
@@ -12,3 +13,4 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(chart)

@@ -1,0 +1,145 @@
+"""Statecharts beside other libraries, and durable steps beside bare SQLite commits."""
+
+import asyncio
+import gc
+import logging
+import sqlite3
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from contextlib import closing
+from statistics import median
+from typing import Any
+
+import transitions
+import xstate_statemachine as xsm
+
+from bench.measure import on_stock_loop, print_table
+from exeunt import System
+from exeunt.charts import Machine
+from exeunt.durable import Durable
+
+ROUNDS = 15
+
+Fire = Callable[[str], object]
+
+
+def toggle(a: str, b: str, event: str) -> dict[str, Any]:
+    def to(target: str) -> dict[str, Any]:
+        return {"on": {event: {"target": target, "guard": "allowed", "actions": "note"}}}
+
+    return {"initial": a, "states": {a: to(b), b: to(a)}}
+
+
+FLAT = {"id": "flat", "context": {"count": 0}, **toggle("off", "on", "GO")}
+NESTED = {
+    "id": "nested",
+    "context": {"count": 0},
+    "type": "parallel",
+    "states": {
+        region: {"initial": "outer", "states": {"outer": toggle("a", "b", "GO")}}
+        for region in ("left", "middle", "right")
+    },
+}
+
+
+def machine(config: dict[str, Any]) -> Machine[Any]:
+    return Machine(
+        config, guards={"allowed": lambda step: True}, actions={"note": lambda step: None}
+    )
+
+
+def with_transitions() -> Fire:
+    class Model:
+        def allowed(self) -> bool:
+            return True
+
+        def note(self) -> None:
+            pass
+
+    model: Any = Model()
+    peer = transitions.Machine(model, states=["off", "on"], initial="off", auto_transitions=False)
+    for source, target in (("off", "on"), ("on", "off")):
+        peer.add_transition("GO", source, target, conditions="allowed", after="note")
+    return model.trigger
+
+
+def with_xstate_statemachine() -> Fire:
+    logic = xsm.MachineLogic(guards={"allowed": lambda *_: True}, actions={"note": lambda *_: None})
+    return xsm.SyncInterpreter(xsm.create_machine(NESTED, logic=logic)).start().send
+
+
+def rate(fire: Fire, count: int) -> float:
+    began = time.process_time()
+    for _ in range(count):
+        fire("GO")
+    return count / (time.process_time() - began)
+
+
+def row(title: str, rounds: list[tuple[float, float]], target: float) -> list[str]:
+    rates = (f"{median(one[side] for one in rounds):,.0f}/s" for side in (0, 1))
+    return [title, *rates, f"{median(a / b for a, b in rounds):.2f}", f"≥ {target}"]
+
+
+def in_memory(title: str, config: dict[str, Any], peer: Fire, count: int) -> list[str]:
+    fire = machine(config).start().fire
+    return row(title, [(rate(fire, count), rate(peer, count)) for _ in range(ROUNDS + 1)][1:], 3)
+
+
+def instance_size() -> float:
+    flat = machine(FLAT)
+    tracemalloc.start()
+    instances = [flat.start() for _ in range(10_000)]
+    for instance in instances:
+        instance.fire("GO")
+    gc.collect()
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return size / len(instances)
+
+
+def bare_commits(bare: sqlite3.Connection, count: int) -> float:
+    began = time.perf_counter()
+    for _ in range(count):
+        bare.execute("INSERT INTO steps (data) VALUES (?)", ("x" * 100,))
+    return count / (time.perf_counter() - began)
+
+
+async def durable_steps(folder: str, instances: int, each: int, target: float) -> list[str]:
+    async def drive(handle: Any) -> None:
+        for _ in range(each):
+            await handle.fire("GO")
+
+    url, rounds = f"sqlite:///{folder}/{instances}.db", []
+    with closing(sqlite3.connect(f"{folder}/bare{instances}.db", isolation_level=None)) as bare:
+        bare.execute("PRAGMA journal_mode = WAL")
+        bare.execute("PRAGMA synchronous = FULL")
+        bare.execute("CREATE TABLE steps (number INTEGER PRIMARY KEY, data TEXT)")
+        async with System() as system, Durable(system, machine(FLAT), url) as durable:
+            handles = [await durable.open(f"order-{n}") for n in range(instances)]
+            for _ in range(ROUNDS + 1):
+                began = time.perf_counter()
+                await asyncio.gather(*map(drive, handles))
+                ours = instances * each / (time.perf_counter() - began)
+                rounds.append((ours, bare_commits(bare, 300)))
+    return row(f"Durable steps on {instances} / bare commits", rounds[1:], target)
+
+
+def main() -> None:
+    logging.disable()
+    rows = [
+        in_memory("Flat chart / transitions", FLAT, with_transitions(), 20_000),
+        in_memory(
+            "Nested, parallel / xstate-statemachine", NESTED, with_xstate_statemachine(), 2000
+        ),
+    ]
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # on a real disk, which /tmp may not be
+        rows.append(on_stock_loop(durable_steps(folder, 1, 300, 0.5)))
+        rows.append(on_stock_loop(durable_steps(folder, 100, 30, 3)))
+    print_table(["", "Exeunt", "Beside", "Ratio", "Target"], rows)
+    print(f"An instance: {instance_size():.0f} B (target: under 600)\n")
+
+
+if __name__ == "__main__":
+    main()

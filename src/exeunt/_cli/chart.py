@@ -1,0 +1,141 @@
+"""`exeunt chart`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
+
+import click
+
+from exeunt.charts import ChartError, Instance, Machine, Result, Step, StepError, _render, _text
+from exeunt.charts._binding import is_built_in
+from exeunt.charts._errors import hint, printable, show
+from exeunt.charts._lint import lint as find_faults
+from exeunt.charts._parse import parse
+from exeunt.charts._tree import Tree
+
+_MOST_TIMERS = 1000  # in one wait
+_TABLES = {"guard": "guards", "action": "actions", "service": "services", "delay": "delays"}
+_NAMED_DELAY = 1000
+
+_file = click.argument("file", type=click.File("rb"))
+
+
+class BadChart(click.ClickException):
+    exit_code = 2
+
+
+@click.group()
+def chart() -> None:
+    """Check, draw or try out a statechart. FILE is XState v5's config, as JSON."""
+
+
+@chart.command()
+@_file
+def lint(file: IO[bytes]) -> None:
+    """List unreachable states, dead ends, unknown targets and shadowed transitions."""
+    with _reading(file) as config:
+        faults = find_faults(config)
+        if not faults:
+            _stand_in(config, parse(config), ())  # which checks the built-in callbacks
+    for fault in faults:
+        click.echo(f"{printable(file.name)}: {fault}")
+    if faults:
+        raise SystemExit(1)
+    click.echo("No faults found.")
+
+
+@chart.command()
+@_file
+@click.option(
+    "--format", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True
+)
+def render(file: IO[bytes], format: str) -> None:
+    """Print a diagram."""
+    with _reading(file) as config:
+        click.echo(getattr(_render, format)(parse(config)))
+
+
+@chart.command()
+@_file
+@click.argument("events", nargs=-1)
+@click.option("--false", multiple=True, metavar="GUARD", help="A guard that is to be false.")
+def simulate(file: IO[bytes], events: tuple[str, ...], false: tuple[str, ...]) -> None:
+    """Print the trace of each event.
+
+    Guards are true, and actions do nothing. Among the EVENTS, +500 lets 500 ms pass, and done:NAME
+    or error:NAME ends the invoke with that id or src. A named delay lasts 1000 ms.
+    """
+    with _reading(file) as config:
+        instance = _stand_in(config, parse(config), false).start()
+        simulation = _Simulation(instance)
+        click.echo(f"start\n  in {_where(instance)}")
+        for event in events:
+            for result in simulation.take(event):
+                click.echo(f"{result.trace}\n  in {_where(instance)}")
+
+
+class _Simulation:
+    def __init__(self, instance: Instance[Any]) -> None:
+        self._instance = instance
+        self._left: dict[str, float] = {}
+
+    def take(self, event: str) -> Iterator[Result]:
+        instance = self._instance
+        self._note_timers()
+        how, _, name = event.partition(":")
+        calls = [i for i in instance.invocations if name in (i.id, i.service and i.service(i.step))]
+        if re.fullmatch(r"\+\d{1,15}", event, re.ASCII):
+            yield from self._wait(int(event))
+        elif how in ("done", "error") and calls:
+            yield (instance.resolve if how == "done" else instance.reject)(calls[0].token, None)
+        else:
+            yield instance.fire(event)
+
+    def _wait(self, milliseconds: float) -> Iterator[Result]:
+        for _ in range(_MOST_TIMERS):
+            passed = min([milliseconds, *self._left.values()])
+            milliseconds -= passed
+            self._left = {token: left - passed for token, left in self._left.items()}
+            due = [token for token, left in self._left.items() if left <= 0]
+            if not due:
+                return
+            yield self._instance.elapse(due[0])
+            self._note_timers()
+        raise ValueError(f"Over {_MOST_TIMERS} timers fired in one wait. Let less time pass.")
+
+    def _note_timers(self) -> None:
+        timers = self._instance.timers
+        self._left = {t.token: self._left.get(t.token, t.milliseconds) for t in timers}
+
+
+@contextmanager
+def _reading(file: IO[bytes]) -> Iterator[Any]:
+    try:
+        yield _text.decode(file.read(_text.LARGEST + 1))
+    except (ValueError, StepError) as error:
+        raise BadChart(f"{printable(file.name)}: {error}") from None
+
+
+def _stand_in(config: Any, tree: Tree, false: tuple[str, ...]) -> Machine[Any]:
+    """The machine, with a stand-in for each callback. That of a service returns its name."""
+    tables: dict[str, Any] = {table: {} for table in _TABLES.values()}
+    for call in tree.calls:
+        if call.kind == "service" or not is_built_in(call):
+            values = {"guard": call.name not in false, "service": call.name, "delay": _NAMED_DELAY}
+            tables[_TABLES[call.kind]][call.name] = partial(_give, values.get(call.kind))
+    for name in set(false) - set(tables["guards"]):
+        raise ChartError(f"It has no guard {show(name)}.{hint(name, tables['guards'])}")
+    return Machine(config, **tables)
+
+
+def _give(value: object, step: Step[Any]) -> object:
+    return value
+
+
+def _where(instance: Instance[Any]) -> str:
+    status = "" if instance.status == "active" else f" ({instance.status})"
+    return printable(", ".join(instance.states)) + status

@@ -1,0 +1,111 @@
+"""What every actor that hosts a chart does for it: timers, services, and those who wait on it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from exeunt import Context, Deferred, Job, Timer
+from exeunt.charts import Instance, Invocation, Scope
+
+Ending = Literal["elapse", "resolve", "reject"]  # the instance's methods
+
+_LONGEST_MESSAGE = 10_000
+
+
+class Errands:
+    """Keeps running just the timers and services that an instance has now.
+
+    Args:
+        ended: Is run as a turn, with how one has ended, its token and its value.
+    """
+
+    def __init__(self, ctx: Context[Any], ended: Callable[[Ending, str, Any], Any]) -> None:
+        self._ctx = ctx
+        self._ended = ended
+        self._running: dict[str, Timer | Job[Any]] = {}
+        self._watchers: dict[Deferred[bool], str | None] = {}
+
+    def follow(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
+        running, timers, calls = self._running, instance.timers, instance.invocations
+        if running:
+            wanted = {timer.token for timer in timers} | {call.token for call in calls}
+            for token in [token for token in running if token not in wanted]:
+                running.pop(token).cancel()
+        for timer in timers:
+            if (token := timer.token) not in running:
+                seconds = max(0, seconds_left.get(token, timer.milliseconds / 1000))
+                running[token] = self._ctx.tell_after(seconds, self._ended, "elapse", token, None)
+        for call in calls:
+            if call.service is not None and call.token not in running:
+                running[call.token] = self._start(call)
+        if self._watchers:
+            self._answer(instance)
+
+    def cancel(self) -> None:
+        running, self._running = self._running, {}
+        for errand in running.values():
+            errand.cancel()
+
+    def watch(self, instance: Instance[Any], state: str | None) -> Deferred[bool]:
+        if state is not None:
+            instance.matches(state)  # which refuses an unknown one
+        answer: Deferred[bool] = self._ctx.defer()
+        answer.on_abandon(partial(self._watchers.pop, answer, None))
+        self._watchers[answer] = state
+        self._answer(instance)
+        return answer
+
+    def fail_watchers(self, error: Exception) -> None:
+        while self._watchers:
+            self._watchers.popitem()[0].fail(error)
+
+    def _answer(self, instance: Instance[Any]) -> None:
+        for answer, state in list(self._watchers.items()):
+            reached = instance.status == "done" if state is None else instance.matches(state)
+            if reached or instance.status != "active":
+                del self._watchers[answer]
+                answer.reply(reached)
+
+    def _start(self, invocation: Invocation) -> Job[Any]:
+        then = partial(self._returned, invocation.token)
+        return self._ctx.start_job(self._serve(invocation), then)
+
+    async def _serve(self, invocation: Invocation) -> Any:
+        """A thread cannot be cancelled, but can see that its scope has been."""
+        scope = Scope(invocation.step.scope.values)
+        try:
+            return await call(self._ctx, invocation.service, replace(invocation.step, scope=scope))
+        except BaseException:
+            scope.cancel()
+            raise
+
+    def _returned(self, token: str, job: Job[Any]) -> Any:
+        if self._running.get(token) is not job:
+            return None
+        try:
+            output = job.result()
+        except BaseException as error:
+            return self._ended("reject", token, describe(type(error).__name__, error))
+        return self._ended("resolve", token, output)
+
+
+async def call(ctx: Context[Any], function: Any, *args: object) -> Any:
+    """Call a user's function. One that is not async may block, so it gets a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args)
+    result = await ctx.run_in_thread(function, *args)
+    return await result if inspect.isawaitable(result) else result
+
+
+def describe(kind: str, message: object) -> dict[str, str]:
+    """The payload of an `onError`. It is JSON, so that a chart works the same when durable."""
+    return {"type": kind, "message": str(message)[:_LONGEST_MESSAGE]}
+
+
+def conclude(instance: Instance[Any], how: str, token: str, value: Any, scope: Scope) -> Any:
+    arguments = (token,) if how == "elapse" else (token, value)
+    return getattr(instance, how)(*arguments, scope=scope)

@@ -1,0 +1,88 @@
+"""Gives each name in a tree its function: the user's, or else a built-in one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from exeunt.charts import _shapes as shapes
+from exeunt.charts._errors import ChartError, hint, show
+from exeunt.charts._step import Raise, SendParent, SendTo
+from exeunt.charts._tree import Call, Tree
+
+Tables = dict[str, Mapping[str, Any]]
+
+# For each kind of mention, the tables that may have its name, and the kind that it then is.
+_HOMES = {
+    "guard": {"guards": "guard"},
+    "action": {"actions": "action", "reducers": "reducer"},
+    "delay": {"delays": "delay"},
+    "service": {"services": "service", "children": "child factory"},
+}
+_SENDS: dict[str, Callable[..., object]] = {
+    "raise": Raise,
+    "sendTo": SendTo,
+    "sendParent": SendParent,
+}
+_LOGIC = ("and", "or", "not")
+_STATE_IN = ("in", "stateIn")
+
+
+def is_built_in(call: Call) -> bool:
+    name = call.name.removeprefix("xstate.")
+    if call.kind == "guard":
+        return call.name in _LOGIC or name in _STATE_IN
+    return call.params is not None if call.kind == "delay" else name in _SENDS
+
+
+def bind(tree: Tree, tables: Tables) -> None:
+    for call in tree.calls:
+        homes = _HOMES[call.kind]
+        found = [table for table in homes if call.name in tables[table]]
+        if len(found) > 1:
+            raise ChartError(f"{show(call.name)} is in both {' and '.join(found)}.", call.place)
+        if found and not call.operands:
+            call.kind, call.function = homes[found[0]], tables[found[0]][call.name]
+        elif is_built_in(call) and call.kind != "service":
+            _bind_built_in(tree, call)
+        else:
+            known = [name for table in homes for name in tables[table]]
+            advice = f"Add it to {' or '.join(homes)}.{hint(call.name, known)}"
+            raise ChartError(f"Nothing is bound to {show(call.name)}. {advice}", call.place)
+
+
+def check_callback(table: str, name: object, function: object) -> None:
+    where = f"{table}[{show(name)}]"
+    if not callable(function):
+        raise TypeError(f"{where} is {show(function)}. Give a function that takes a Step.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{where} is a generator, so it would never run. Return a list.")
+    if table != "services" and inspect.iscoroutinefunction(function):
+        raise TypeError(f"{where} is async, but a step never waits. Use a service or an effect.")
+
+
+def _bind_built_in(tree: Tree, call: Call) -> None:
+    name, place = call.name.removeprefix("xstate."), shapes.at(call.place, "params")
+    if call.kind == "delay" or name in _LOGIC:
+        return
+    params = shapes.mapping(call.params, place, f"the params of {name!r}")
+    if name in _STATE_IN:
+        path = shapes.name(params.get("state"), shapes.at(place, "state"), "a state's path")
+        call.params = tree.find(path)
+        if call.params is None:
+            known = (node.path for node in tree.nodes)
+            raise ChartError(f"There is no state {show(path)}.{hint(path, known)}", place)
+        return
+    if params.get("delay") is not None:
+        raise ChartError("This is not supported. Use 'after'.", shapes.at(place, "delay"))
+    event, payload = params.get("event"), params.get("payload")
+    if isinstance(event, Mapping):  # XState's own form, in which the rest is the payload
+        payload = {key: value for key, value in event.items() if key != "type"} or None
+        event = event.get("type")
+    event = shapes.name(None if event == "*" else event, shapes.at(place, "event"), "an event")
+    to = (
+        [shapes.name(params.get("to"), shapes.at(place, "to"), "an id")] if name == "sendTo" else []
+    )
+    effect = _SENDS[name](*to, event, payload)
+    call.function = lambda step: effect

@@ -1,0 +1,59 @@
+"""What can go wrong with a chart, and how users' text is put into a message."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from exeunt.charts._trace import Trace
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 200
+_MOST_CHOICES = 500  # comparing with more would make a refusal slow
+
+
+class ChartError(ValueError):
+    """A config or a snapshot is wrong. `place` says where, as in `states.cart.on.PAY.target`."""
+
+    def __init__(self, message: str, place: str = "") -> None:
+        super().__init__(f"{printable(place)}: {message}" if place else message)
+        self.place = place
+
+
+class StepError(Exception):
+    """A step has changed nothing. `trace` has what it had done, and `trace.outcome` says why."""
+
+    trace: Trace
+
+
+class StepFailed(StepError):
+    """A callback raised, and its error is the `__cause__`; or the step went past a limit."""
+
+
+class StepCancelled(StepError):
+    """The step's scope was cancelled, or has expired."""
+
+
+class ReentrantStep(RuntimeError):
+    """A durable handle was called from inside its own step, which would wait for itself."""
+
+
+def show(value: object) -> str:
+    return printable(_BRIEF.repr(value))
+
+
+def printable(text: str) -> str:
+    """One line, with nothing in it that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    close = get_close_matches(word[:100], list(choices)[:_MOST_CHOICES], 1, cutoff)
+    return close[0] if close else None
+
+
+def hint(word: str, choices: Iterable[str]) -> str:
+    return f" Did you mean {show(close)}?" if (close := nearest(word, choices)) else ""

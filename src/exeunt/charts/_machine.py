@@ -1,0 +1,181 @@
+"""A config, with behaviour bound to its names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from dataclasses import is_dataclass
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar, final
+
+from exeunt.charts import _binding, _paths, _snapshot, _text
+from exeunt.charts._engine import Run
+from exeunt.charts._errors import ChartError, hint, show
+from exeunt.charts._family import Work, perform
+from exeunt.charts._instance import Instance
+from exeunt.charts._parse import parse
+from exeunt.charts._plans import Planner
+from exeunt.charts._scope import Scope, Unending, check_scope
+from exeunt.charts._state import USUAL
+from exeunt.charts._step import Event, Step
+from exeunt.charts._trace import Result
+from exeunt.charts._tree import Call, Node
+from exeunt.charts._typed import State, translate
+from exeunt.charts._values import detach, flatten
+
+C = TypeVar("C")
+
+Callbacks: TypeAlias = Mapping[str, Callable[[Step[C]], object]] | None
+Middleware: TypeAlias = Callable[[Step[C], Callable[[Scope], Result]], object]
+
+
+@final
+class Machine(Generic[C]):
+    """A statechart. It never changes, and any number of instances can share it.
+
+    Args:
+        config: XState v5's, as a dict or as JSON text or bytes; or a `State`.
+        context: A dict or a dataclass, in place of the config's.
+        actions: Each returns an effect, a list of them, or `None`.
+        reducers: Each returns the new context. The config lists them among its actions.
+        services: For `invoke`. The host calls them, and they may be async.
+        children: For `invoke`. Each is a machine, or a factory that returns one.
+        delays: For an `after` that has a name: milliseconds, or a function that returns them.
+        middleware: Each is called as `(step, proceed)` around every step, the first outermost.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any] | State[C] | str | bytes,
+        *,
+        context: C | None = None,
+        guards: Callbacks[C] = None,
+        actions: Callbacks[C] = None,
+        reducers: Mapping[str, Callable[[Step[C]], C]] | None = None,
+        services: Callbacks[C] = None,
+        children: Mapping[str, Machine[Any] | Callable[[Step[C]], Machine[Any]]] | None = None,
+        delays: Mapping[str, float | Callable[[Step[C]], float]] | None = None,
+        middleware: Iterable[Middleware[C]] = (),
+    ) -> None:
+        given = {"guards": guards, "actions": actions, "reducers": reducers}
+        tables = _tables(**given, services=services, children=children, delays=delays)
+        if isinstance(config, State):
+            config = translate(config, tables)
+        elif isinstance(config, (str, bytes)):
+            config = _text.decode(config)
+        self._tree = parse(config)
+        try:
+            self._config: dict[str, Any] = detach(dict(config))
+        except RecursionError:
+            raise ChartError("The config is nested too deeply, or contains itself.") from None
+        self._context = _checked(self._config.get("context") or {} if context is None else context)
+        self._tables = tables
+        self._middleware = []
+        for index, layer in enumerate(middleware):
+            _binding.check_callback("middleware", index, layer)
+            name = getattr(layer, "__name__", type(layer).__name__)
+            self._middleware.append(Call("middleware", name, function=layer))
+        _binding.bind(self._tree, {name: _callbacks(name, table) for name, table in tables.items()})
+        self._planner = Planner(self._tree)
+
+    @property
+    def id(self) -> str:
+        return self._tree.root.id
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config, as XState would take it."""
+        context = flatten(self._context)
+        config: dict[str, Any] = detach(self._config)
+        return config | {"context": context} if context or "context" in config else config
+
+    def with_context(self, context: C) -> Machine[C]:
+        """The same machine, with another context to start from. It takes constant time."""
+        twin = copy(self)
+        twin._context = _checked(context)
+        return twin
+
+    def start(
+        self, input: Any = None, *, scope: Scope | None = None, host_children: bool = False
+    ) -> Instance[C]:
+        """A new instance, once it is stable. `input` is the payload of the event `xstate.init`.
+
+        Callbacks get the scope's values, but not its cancellation or its deadline. With
+        `host_children`, children do not run within its steps, but are among its `invocations`.
+        """
+        scope = Unending(check_scope(scope).values)
+        return self._instance(Event("xstate.init", input), scope, Run.begin, host_children)
+
+    def restore(
+        self,
+        snapshot: Mapping[str, Any],
+        *,
+        scope: Scope | None = None,
+        host_children: bool = False,
+    ) -> Instance[C]:
+        """An instance as it was. No action runs. Raises `ChartError` if it does not fit."""
+        work = partial(_snapshot.restore, snapshot)
+        return self._instance(_snapshot.RESTORE, check_scope(scope), work, host_children)
+
+    def plan_path(self, target: str) -> list[str] | None:
+        """The fewest events that lead from the start to the state `target`, or `None`.
+
+        Callbacks really run, with no payloads and an empty scope. Middleware does not.
+        """
+        bare = copy(self)
+        bare._middleware = []
+        return _paths.search(bare.start(), self._node(target))
+
+    def __repr__(self) -> str:
+        return f"<Machine {self.id!r}>"
+
+    def __copy__(self) -> Machine[C]:
+        twin: Machine[C] = object.__new__(Machine)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layers = [call.function for call in self._middleware]
+        remake = partial(Machine, context=self._context, middleware=layers, **self._tables)
+        return remake, (self._config,)
+
+    def _instance(self, event: Event, scope: Scope, work: Work, hosted: bool) -> Instance[C]:
+        rest = USUAL._replace(hosted=True) if hosted else USUAL
+        run = perform(self, (self._planner.nowhere, self._context, rest), event, scope, work)
+        return Instance(self, (run.configuration, run.context, run.rest), run.effects or ())
+
+    def _node(self, name: str) -> Node:
+        if not isinstance(name, str) or (node := self._tree.find(name)) is None:
+            known = (node.path for node in self._tree.nodes)
+            raise ChartError(f"There is no state {show(name)}.{hint(str(name), known)}")
+        return node
+
+
+def _tables(**tables: object) -> dict[str, Any]:
+    for name, table in tables.items():
+        if not isinstance(table, Mapping | None):
+            raise TypeError(f"{name}={show(table)} is not a mapping. Give a dict, by name.")
+    return {name: dict(table or {}) for name, table in tables.items()}  # type: ignore[call-overload]
+
+
+def _callbacks(table: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    constants = {"children": (Machine,), "delays": (int, float)}.get(table, ())
+    callbacks = {}
+    for name, value in values.items():
+        callbacks[name] = partial(_constant, value) if isinstance(value, constants) else value
+        _binding.check_callback(table, name, callbacks[name])
+    return callbacks
+
+
+def _constant(value: object, step: object) -> object:
+    return value
+
+
+def _checked(context: Any) -> Any:
+    if isinstance(context, Mapping):
+        return detach(dict(context))
+    if not is_dataclass(context) or isinstance(context, type):
+        raise ChartError(
+            f"{show(context)} is not a context. Give a dict or a dataclass.", "context"
+        )
+    return detach(context)

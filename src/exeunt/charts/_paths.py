@@ -1,0 +1,57 @@
+"""Finds the events that lead to a state, by trying them."""
+
+from __future__ import annotations
+
+from collections import deque
+from copy import copy
+from typing import Any
+
+from exeunt.charts._errors import ChartError, StepError, show
+from exeunt.charts._instance import Instance
+from exeunt.charts._state import Standing
+from exeunt.charts._tree import Node
+
+MOST_SEEN = 10_000
+
+
+def search(start: Instance[Any], target: Node) -> list[str] | None:
+    seen = {_key(start._standing)}
+    # A path is a chain of pairs, so that a long one is not copied at each step.
+    frontier: deque[tuple[Instance[Any], Any]] = deque([(start, None)])
+    while frontier:
+        instance, path = frontier.popleft()
+        if target in instance._standing[0].active:
+            return _unchain(path)
+        for event in _events(instance._standing):
+            after = copy(instance)
+            try:
+                after.fire(event)
+            except StepError:
+                continue
+            if (key := _key(after._standing)) not in seen:
+                seen.add(key)
+                frontier.append((after, (event, path)))
+        if len(seen) > MOST_SEEN:
+            raise ChartError(f"{show(target.path)} was not found within {MOST_SEEN:,} situations.")
+    return None
+
+
+def _events(standing: Standing) -> dict[str, None]:
+    """A wildcard is tried by a name that only it can match. The chart raises its own `onDone`."""
+    keys = (key for node in standing[0].nodes for key in node.on)
+    return {key.replace("*", "_"): None for key in keys if not key.startswith("xstate.done.state.")}
+
+
+def _key(standing: Standing) -> object:
+    configuration, context, rest = standing
+    history = frozenset((node, tuple(nodes)) for node, nodes in rest.history.items())
+    children = tuple(_key(wait.inner) for wait in rest.waits if wait.inner)
+    return configuration.active, repr(context), rest.status, history, children
+
+
+def _unchain(path: Any) -> list[str]:
+    events = []
+    while path is not None:
+        event, path = path
+        events.append(event)
+    return events[::-1]

@@ -1,0 +1,99 @@
+"""What travels with a step: values, a cancellation and a deadline."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import inf
+from time import monotonic
+from types import MappingProxyType
+from typing import Any, Literal
+
+from exeunt.charts._errors import show
+
+
+class Scope:
+    """Given to every callback of a step. If it ends before the step has, nothing changes.
+
+    Args:
+        values: Such as a tenant or a trace id. They are not part of the state.
+        timeout: Seconds from now until it expires.
+    """
+
+    # Most steps make an empty scope, so these are defaults and not assignments.
+    _values: Mapping[str, Any] = MappingProxyType({})
+    _parent: Scope | None = None
+    _deadline = inf
+    _cancelled = False
+    _mortal = False  # whether a step need look at `cancelled` at all
+
+    def __init__(self, values: Mapping[str, Any] | None = None, timeout: float | None = None):
+        if values is not None:
+            if not isinstance(values, Mapping):
+                raise TypeError(f"values={show(values)} is not a mapping. Give a dict.")
+            self._values = MappingProxyType(dict(values))
+        if timeout is not None:
+            if type(timeout) not in (int, float) or not timeout >= 0:
+                raise ValueError(f"timeout={show(timeout)} is not seconds. Give 0 or more.")
+            self._deadline, self._mortal = monotonic() + timeout, True
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """Read-only."""
+        return self._values
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether it has ended, by `cancel()` or by its deadline."""
+        return self._ending() is not None
+
+    def cancel(self) -> None:
+        """End it, and every scope made from it. Safe on any thread."""
+        self._cancelled = self._mortal = True
+
+    def child(self, values: Mapping[str, Any] | None = None, timeout: float | None = None) -> Scope:
+        """A scope with these values added, which ends when this one does or sooner."""
+        scope = Scope(values, timeout)
+        scope._values = MappingProxyType({**self._values, **scope._values})
+        scope._parent, scope._mortal = self, True
+        return scope
+
+    def __repr__(self) -> str:
+        return f"<Scope with {show(list(self._values))}, {self._ending() or 'live'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the values and the time that is left, but no later `cancel()`."""
+        chain = self._chain()
+        left = max(0, min(scope._deadline for scope in chain) - monotonic())
+        state = {"_cancelled": any(scope._cancelled for scope in chain)}
+        return Scope, (dict(self._values), left), state
+
+    def _chain(self) -> list[Scope]:
+        chain = [self]
+        while parent := chain[-1]._parent:
+            chain.append(parent)
+        return chain
+
+    def _ending(self) -> Literal["cancelled", "expired"] | None:
+        scope: Scope | None = self
+        while scope is not None:
+            if scope._cancelled:
+                return "cancelled"
+            if scope._deadline < inf and monotonic() >= scope._deadline:
+                return "expired"
+            scope = scope._parent
+        return None
+
+
+class Unending(Scope):
+    """The scope of a start, which always settles to the end."""
+
+    def cancel(self) -> None:
+        pass
+
+
+def check_scope(scope: object) -> Scope:
+    if scope is None:
+        return Scope()
+    if not isinstance(scope, Scope):
+        raise TypeError(f"scope={show(scope)} is not a Scope. Write Scope(values={{...}}).")
+    return scope

@@ -1,0 +1,100 @@
+"""What passes between a chart and its callbacks, and between a chart and its host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from exeunt.charts._errors import show
+from exeunt.charts._scope import Scope
+
+if TYPE_CHECKING:
+    from exeunt.charts._machine import Machine
+
+C = TypeVar("C")
+
+LONGEST_NAME = 1000
+
+
+class Event(NamedTuple):
+    """What was fired."""
+
+    type: str
+    payload: Any = None
+
+
+@dataclass(slots=True)
+class Step(Generic[C]):
+    """The one argument of every callback. `params` are the config's, or an invoke's `input`."""
+
+    context: C
+    event: Event
+    params: Any
+    scope: Scope
+
+
+@dataclass(frozen=True, slots=True)
+class Raise:
+    """Returned by an action: the chart handles this event within the same step."""
+
+    event: str
+    payload: Any = None
+
+    def __post_init__(self) -> None:
+        check_event(self.event)
+
+
+@dataclass(frozen=True, slots=True)
+class SendTo:
+    """Returned by an action: an event for the child machine that is invoked under the id `to`."""
+
+    to: str
+    event: str
+    payload: Any = None
+
+    def __post_init__(self) -> None:
+        check_event(self.event)
+
+
+@dataclass(frozen=True, slots=True)
+class SendParent:
+    """Returned by an action: an event for the parent. With no parent, it is an ordinary effect."""
+
+    event: str
+    payload: Any = None
+
+    def __post_init__(self) -> None:
+        check_event(self.event)
+
+
+@dataclass(frozen=True, slots=True)
+class Delay:
+    """An `after` that is running. When its time is up, the host calls `instance.elapse(token)`."""
+
+    token: str
+    event: str
+    milliseconds: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Invocation:
+    """An `invoke` that is running: of a `service`, to be called with `step`, or of a `machine`.
+
+    The host reports its end with `instance.resolve(token, ...)` or `instance.reject(token, ...)`.
+    """
+
+    token: str
+    id: str
+    step: Step[Any]
+    service: Callable[[Step[Any]], Any] | None
+    machine: Machine[Any] | None
+
+
+def check_event(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{show(name)} is not an event's name. Write fire('SUBMIT', payload).")
+    if name in ("", "*") or len(name) > LONGEST_NAME:
+        raise ValueError(
+            f"{show(name)} cannot be an event's name. Use 1 to {LONGEST_NAME} characters, not '*'."
+        )

@@ -1,0 +1,135 @@
+"""A config, once it has been checked: a tree of states, and the transitions between them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["atomic", "compound", "parallel", "final", "history"]
+
+_DOT = re.compile(r"(?<!\\)\.")
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One mention of a callback, or one of the engine's own chores. Binding gives it `function`."""
+
+    kind: str  # "guard", "action", "reducer", "delay", "service", "child factory", or a chore
+    name: str
+    params: Any = None
+    place: str = ""
+    function: Any = None
+    operands: tuple[Call, ...] = ()  # of a guard that is "and", "or" or "not"
+
+
+@dataclass(slots=True, eq=False)
+class Edge:
+    """A transition."""
+
+    source: Node
+    event: str  # "" if it has none
+    place: str
+    guard: Call | None
+    actions: list[Call]
+    reenter: bool
+    targets: list[Node] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """A state. The root's path is empty."""
+
+    key: str
+    path: str
+    id: str
+    kind: Kind
+    parent: Node | None
+    place: str
+    order: int  # in the document
+    last: int = 0  # the order of its last descendant
+    states: dict[str, Node] = field(default_factory=dict)
+    defaults: list[Node] = field(default_factory=list)  # its `initial`, or a history's `target`
+    deep: bool = False
+    output: Any = None
+    entry: list[Call] = field(default_factory=list)
+    exit: list[Call] = field(default_factory=list)
+    initial_actions: list[Call] = field(default_factory=list)
+    on: dict[str, list[Edge]] = field(default_factory=dict)
+    always: list[Edge] = field(default_factory=list)
+    delays: dict[str, Call] = field(default_factory=dict)  # by their events
+    invokes: dict[str, Call] = field(default_factory=dict)  # by their ids
+
+    def __contains__(self, other: Node) -> bool:
+        """Whether `other` is a descendant. A state is not its own."""
+        return self.order < other.order <= self.last
+
+    @property
+    def children(self) -> list[Node]:
+        return [child for child in self.states.values() if child.kind != "history"]
+
+    @property
+    def edges(self) -> list[Edge]:
+        return [*(edge for edges in self.on.values() for edge in edges), *self.always]
+
+    def lineage(self) -> Iterator[Node]:
+        """This state, and then its ancestors."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def candidates(self, event: str) -> list[Edge]:
+        """The exact descriptor first, and then wildcards from the longest to the shortest."""
+        wildcards = [key for key in self.on if key != event and matches(key, event)]
+        keys = [event, *sorted(wildcards, key=len, reverse=True)]
+        return [edge for key in keys for edge in self.on.get(key, ())]
+
+    def descend(self, keys: list[str]) -> Node | None:
+        node: Node | None = self
+        for key in keys:
+            node = node.states.get(key) if node and key else node
+        return node
+
+
+@dataclass(slots=True)
+class Tree:
+    nodes: list[Node] = field(default_factory=list)  # in document order
+    ids: dict[str, Node] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[0]
+
+    def find(self, name: str) -> Node | None:
+        """By `#id`, which a path may follow, or by the path from the root."""
+        if not name.startswith("#"):
+            return self.root.descend(split(name))
+        if name[1:] in self.ids:
+            return self.ids[name[1:]]
+        head, *rest = split(name[1:])
+        return self.ids[head].descend(rest) if head in self.ids else None
+
+
+def matches(descriptor: str, event: str) -> bool:
+    if descriptor.endswith(".*"):
+        return f"{event}.".startswith(descriptor[:-1])
+    return descriptor in (event, "*")
+
+
+def split(path: str) -> list[str]:
+    """A dot that is part of a key is written with a backslash before it."""
+    return [key.replace("\\.", ".") for key in _DOT.split(path)]
+
+
+def join(path: str, key: str) -> str:
+    key = key.replace(".", "\\.")
+    return f"{path}.{key}" if path else key
+
+
+def can_coexist(a: Node, b: Node) -> bool:
+    """Whether both can be active at once."""
+    common = next(node for node in a.lineage() if node is b or b in node)
+    return common in (a, b) or common.kind == "parallel"

@@ -1,0 +1,113 @@
+"""A durable instance, as its users see it."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from typing import Any, Generic, Literal, TypeVar, final
+
+from exeunt import ActorStopped, Ref, Reply, Shutdown
+from exeunt.charts import Instance, Raise, Result, Scope
+from exeunt.durable._journal import Journal, as_json
+from exeunt.durable._owner import Owner
+from exeunt.durable._reentry import refuse_reentry
+
+C = TypeVar("C")
+
+FLUSH_GRACE = 5
+
+
+@final
+class Handle(Generic[C]):
+    """From `durable.open`. It reads like an `Instance`, and shows only what is on disk."""
+
+    def __init__(self, key: tuple[object, str], owner: Ref[Owner], journal: Journal) -> None:
+        self._key = key
+        self._owner = owner
+        self._journal = journal
+
+    @property
+    def id(self) -> str:
+        return self._key[1]
+
+    @property
+    def step(self) -> int:
+        """The number of its last step. The start is 0."""
+        return self._journal.step
+
+    @property
+    def states(self) -> list[str]:
+        return self._instance.states
+
+    @property
+    def context(self) -> C:
+        return self._instance.context
+
+    @property
+    def status(self) -> Literal["active", "done", "error"]:
+        return self._instance.status
+
+    @property
+    def output(self) -> Any:
+        return self._instance.output
+
+    def matches(self, state: str) -> bool:
+        return self._instance.matches(state)
+
+    def snapshot(self) -> dict[str, Any]:
+        return self._instance.snapshot()
+
+    def fire(
+        self, event: str, payload: Any = None, *, scope: Scope | None = None, id: str | None = None
+    ) -> Reply[Result]:
+        """Take one step. The reply is done once it is on disk, and giving up on it undoes nothing.
+
+        If a step has been taken with this `id`, none is, and the result's outcome is "duplicate".
+        """
+        refuse_reentry(self._key)
+        Raise(event)  # which checks the name
+        input = ["fire", event, as_json(payload, "The payload", exactly=False)]
+        return self._owner.ask(Owner.fire, input, check_scope(scope), id)
+
+    def wait_for(self, state: str | None = None) -> Reply[bool]:
+        """Done once `state` is active, or the machine is done; `False` if it ends otherwise."""
+        refuse_reentry(self._key)
+        return self._owner.ask(Owner.wait_for, state)
+
+    def at(self, step: int) -> Reply[Instance[C]]:
+        """The instance as it was after an earlier step. It is a copy, in memory."""
+        refuse_reentry(self._key)
+        if type(step) is not int or not 0 <= step <= self.step:
+            raise ValueError(f"{self.id!r} has no step {step!r}. Give one from 0 to {self.step}.")
+        return self._owner.ask(Owner.at, step)
+
+    def checkpoint(self) -> Reply[None]:
+        """Store its state, so that no step is replayed. Do so before a change of machine."""
+        refuse_reentry(self._key)
+        return self._owner.ask(Owner.checkpoint)
+
+    def close(self) -> asyncio.Task[None]:
+        """Let another owner have it. Its effects get up to 5 s, and the rest stay in the outbox."""
+        refuse_reentry(self._key)
+        return asyncio.create_task(self._close())
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.id!r} in {self.states}, at step {self.step}>"
+
+    @property
+    def _instance(self) -> Instance[C]:
+        return self._journal.instance
+
+    async def _close(self) -> None:
+        try:
+            with suppress(TimeoutError, ActorStopped):
+                await self._owner.with_timeout(FLUSH_GRACE).ask(Owner.flush)
+        finally:
+            self._owner.drain(Shutdown("closed"))
+        await self._owner.wait_exit()
+
+
+def check_scope(scope: Scope | None) -> Scope:
+    if not isinstance(scope, Scope | None):
+        raise TypeError(f"scope={scope!r} is not a Scope. Write Scope(values={{...}}).")
+    return scope or Scope()

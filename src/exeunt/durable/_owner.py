@@ -1,0 +1,233 @@
+"""The actor that is one instance's only writer."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from exeunt import Actor, Deferred, ExitReason, Timer, raises
+from exeunt._hosting import Ending, Errands, describe
+from exeunt.charts import Instance, Machine, Result, Scope, StepError
+from exeunt.durable._journal import Input, Journal, NotJson, RecoveryError, as_json
+from exeunt.durable._outbox import FIRST_RETRY, SLOWEST_RETRY, Outbox, log
+from exeunt.durable._reentry import Stepping
+from exeunt.store import AlreadyOwned, Fenced, Store, StoreError
+
+T = TypeVar("T")
+
+REFUSALS = (StepError, StoreError, RecoveryError, NotJson, ValueError)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the instances of one `Durable` share."""
+
+    machine: Machine[Any]
+    store: Store
+    on_effect: Callable[[Any, str], object] | None
+    checkpoint_every: int
+
+    @property
+    def kind(self) -> str:
+        return f"the machine {self.machine.id}"
+
+
+class Owner(Actor):
+    """After an error of the store it cannot know what is on disk, and so recovers anew."""
+
+    ask_timeout = None
+
+    def __init__(self, setup: Setup, id: str) -> None:
+        self._setup = setup
+        self._key = (setup.store, id)
+        self._stream = setup.store.stream(id, setup.kind)
+        self._journal = Journal(self._stream, id, setup.machine, setup.checkpoint_every)
+        self._values: Mapping[str, Any] = {}
+        self._in_doubt = False
+        self._fenced: str | None = "It has not been opened."
+        self._retry: Timer | None = None
+        self._last_write: asyncio.Future[None] | None = None
+        self._ending = False
+
+    def on_start(self) -> None:
+        self.ctx.on_release(self._stream.release)
+        self._errands = Errands(self.ctx, self._ended)
+        self._outbox = Outbox(
+            self.ctx, self._key[1], self._journal, self._setup.on_effect, self._store_failed
+        )
+
+    async def on_stop(self, reason: ExitReason, /) -> None:
+        self._ending = True
+        await self._writes_done()
+
+    @raises(*REFUSALS)
+    async def open(self, start: Callable[[], Instance[Any]], scope: Scope, force: bool) -> Journal:
+        journal = self._journal
+        if self._fenced is None and not (force or self._in_doubt):
+            return journal
+        self._values = scope.values
+        try:
+            with Stepping(self._key):
+                if not await self._recover(take_over=force):
+                    pending = journal.begin(start())
+                    await pending[0]
+                    journal.commit(pending)
+        except Exception:
+            if journal.step < 0:
+                self.ctx.stop()
+            elif self._fenced is not None:
+                await self._stream.release()
+            raise
+        self._fenced = None
+        self._resume()
+        return journal
+
+    @raises(*REFUSALS)
+    def fire(self, input: Input, scope: Scope, key: str | None) -> Any:
+        """The usual turn is plain, and over before the write is."""
+        answer = self.ctx.defer()
+        if key is not None or self._in_doubt or self._fenced:
+            return self._fire_when_sure(input, scope, key, answer)
+        self._take(input, scope, key, answer.reply, answer.fail)
+        return answer
+
+    @raises(*REFUSALS)
+    async def at(self, step: int) -> Instance[Any]:
+        with Stepping(self._key):
+            return await self._journal.at(step, Scope(self._values))
+
+    @raises(*REFUSALS)
+    async def checkpoint(self) -> None:
+        await self._surely(self._journal.checkpoint)
+
+    @raises(*REFUSALS)
+    def wait_for(self, state: str | None) -> Deferred[bool]:
+        if self._fenced:
+            raise Fenced(self._fenced)
+        return self._errands.watch(self._journal.instance, state)
+
+    async def flush(self) -> Deferred[None]:
+        await self._writes_done()
+        return self._outbox.idle()
+
+    async def _writes_done(self) -> None:
+        if self._last_write is not None:
+            await asyncio.wait([self._last_write])
+
+    async def _ended(self, how: Ending, token: str, value: Any, pause: float = FIRST_RETRY) -> None:
+        """No caller can be told of a failure here, so the step is tried until its state is left."""
+        instance = self._journal.tip
+        running = [timer.token for timer in instance.timers]
+        if self._fenced or token not in running + [call.token for call in instance.invocations]:
+            return
+        try:
+            value = as_json(value, "The service's result", exactly=False)
+        except NotJson as error:
+            how, value = "reject", describe("TypeError", error)
+
+        def failed(error: Exception) -> None:
+            text = "A step of %r failed, and is tried again in %g s"
+            log.error(text, self._key[1], pause, exc_info=error)
+            self.ctx.tell_after(
+                pause, self._ended, how, token, value, min(2 * pause, SLOWEST_RETRY)
+            )
+
+        try:
+            await self._surely(self._make_sure)
+            self._take([how, token, value], Scope(self._values), None, None, failed)
+        except REFUSALS as error:
+            failed(error)
+
+    async def _fire_when_sure(
+        self, input: Input, scope: Scope, key: str | None, answer: Deferred[Result]
+    ) -> Deferred[Result]:
+        async def is_new() -> bool:
+            return key is None or await self._stream.find(key) is None
+
+        if await self._surely(is_new):
+            self._take(input, scope, key, answer.reply, answer.fail)
+        else:
+            answer.reply(Result(input[1], "duplicate", [], scope))
+        return answer
+
+    def _take(
+        self,
+        input: Input,
+        scope: Scope,
+        key: str | None,
+        committed: Callable[[Result], object] | None,
+        failed: Callable[[Exception], object],
+    ) -> None:
+        with Stepping(self._key) as stepping:
+            result, pending = self._journal.take(input, scope, key)
+            stepping.linger()
+
+        def written(write: asyncio.Future[None]) -> None:
+            stepping.end()
+            if isinstance(error := write.exception(), Exception):
+                self._store_failed(error)
+                failed(error)
+                return
+            self._journal.commit(pending)
+            if committed is not None:
+                committed(result)
+            if not self._ending and self.ctx.ref.is_alive:
+                self._errands.follow(self._journal.instance)
+                self._outbox.wake()
+
+        self._last_write = pending[0]
+        self._last_write.add_done_callback(written)
+
+    async def _recover(self, *, take_over: bool) -> bool:
+        await self._writes_done()
+        known = self._journal.step
+        await self._stream.claim(take_over=take_over)
+        found = await self._journal.recover(Scope(self._values))
+        if self._journal.step != known:
+            self._errands.cancel()
+        self._in_doubt = False
+        return found
+
+    def _resume(self) -> None:
+        now = time.time()
+        left = {token: due - now for token, due in self._journal.due.items()}
+        self._errands.follow(self._journal.instance, left)
+        self._outbox.wake()
+
+    async def _make_sure(self) -> None:
+        if self._fenced:
+            raise Fenced(self._fenced)
+        if self._in_doubt:
+            with Stepping(self._key):
+                await self._recover(take_over=False)
+            self._resume()
+
+    async def _surely(self, work: Callable[[], Awaitable[T]]) -> T:
+        try:
+            await self._make_sure()
+            return await work()
+        except StoreError as error:
+            self._store_failed(error)
+            raise
+
+    def _store_failed(self, error: Exception, pause: float = FIRST_RETRY) -> None:
+        if isinstance(error, (Fenced, AlreadyOwned)):
+            self._fenced = self._fenced or f"{error} Open it again to take it back."
+            self._errands.cancel()
+            self._errands.fail_watchers(error)
+            self._outbox.cancel()
+        else:
+            self._in_doubt = True
+            self._retry = self._retry or self.ctx.tell_after(pause, self._try_again, pause)
+
+    async def _try_again(self, pause: float) -> None:
+        self._retry = None
+        try:
+            if not self._fenced:
+                await self._make_sure()
+        except StoreError as error:
+            log.warning("%r cannot go on yet: %s", self._key[1], error)
+            self._store_failed(error, min(2 * pause, SLOWEST_RETRY))

@@ -1,0 +1,43 @@
+"""Knows whether the running code belongs to an instance's step, as its tasks and threads do."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+from exeunt.charts import ReentrantStep
+
+_STEP: ContextVar[Stepping | None] = ContextVar("exeunt.step", default=None)
+
+
+class Stepping:
+    """One step. Contexts that are copied within its `with` know of it, until it is over."""
+
+    __slots__ = ("_lingers", "_token", "key")
+
+    def __init__(self, key: tuple[object, str]) -> None:
+        self.key: tuple[object, str] | None = key
+        self._lingers = False
+
+    def __enter__(self) -> Stepping:
+        self._token = _STEP.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        _STEP.reset(self._token)
+        if not self._lingers:
+            self.key = None
+
+    def linger(self) -> None:
+        """The step goes on after the block, until it is on disk."""
+        self._lingers = True
+
+    def end(self) -> None:
+        self.key = None
+
+
+def refuse_reentry(key: tuple[object, str]) -> None:
+    if (step := _STEP.get()) is not None and step.key == key:
+        raise ReentrantStep(
+            f"{key[1]!r} was called from inside its own step, which would wait for itself. "
+            "Return Raise(event) from an action, or call it from an effect or a service."
+        )

@@ -1,0 +1,13 @@
+"""What can go wrong with a store."""
+
+
+class StoreError(Exception):
+    """The store could not do what was asked. What it had acknowledged before is still there."""
+
+
+class AlreadyOwned(StoreError):
+    """A living writer has the stream."""
+
+
+class Fenced(StoreError):
+    """Another writer has taken the stream, so this one's write was refused."""
