@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -76,11 +75,11 @@ class Errands:
 
     async def _serve(self, invocation: Invocation) -> Any:
         """A thread cannot be cancelled, but can see that its scope has been."""
-        scope = Scope(invocation.step.scope.values)
+        step = invocation.step
         try:
-            return await call(self._ctx, invocation.service, replace(invocation.step, scope=scope))
+            return await call(self._ctx, invocation.service, step)
         except BaseException:
-            scope.cancel()
+            step.scope.cancel()
             raise
 
     def _returned(self, token: str, job: Job[Any]) -> Any:

@@ -35,6 +35,7 @@ from exeunt.charts import (
 __all__ = ["ChartActor"]
 
 _CHILDS_GRACE = 5
+_DEEPEST_CHILD = 32
 
 
 class ChartActor(Actor):
@@ -48,6 +49,7 @@ class ChartActor(Actor):
         snapshot: Where to begin, in place of the machine's start.
     """
 
+    _depth = 0
     trap_exit = True  # so that a child's crash is its `onError`
 
     def __init__(
@@ -165,7 +167,7 @@ class ChartActor(Actor):
 
     async def _spawn(self, invocation: Invocation) -> None:
         try:
-            spec = _Child.spec(self.ctx.ref, invocation, self._on_effect)
+            spec = _Child.spec(self.ctx.ref, invocation, self._on_effect, self._depth + 1)
             self._children[invocation.token] = await self.ctx.spawn(spec)
         except StartError as error:
             self.ctx.tell_after(0, self._ended, "reject", invocation.token, _describe(error.reason))
@@ -176,8 +178,13 @@ class ChartActor(Actor):
 
 
 class _Child(ChartActor):
-    def __init__(self, parent: Ref[ChartActor], invocation: Invocation, on_effect: Any) -> None:
+    def __init__(
+        self, parent: Ref[ChartActor], invocation: Invocation, on_effect: Any, depth: int
+    ) -> None:
         assert invocation.machine is not None
+        if depth > _DEEPEST_CHILD:
+            raise RecursionError(f"Child machines are nested over {_DEEPEST_CHILD} deep.")
+        self._depth = depth
         step = invocation.step
         super().__init__(
             invocation.machine, on_effect=on_effect, scope=step.scope, input=step.params

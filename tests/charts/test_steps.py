@@ -181,6 +181,16 @@ def test_what_never_settles_is_refused():
         machine.start()
 
 
+def test_instances_share_no_params():
+    def grow(step):
+        step.params["items"].append(1)
+        return step.params
+
+    config = chart(a={"entry": {"type": "grow", "params": {"items": []}}})
+    machine = build(config, reducers={"grow": grow})
+    assert machine.start().context == machine.start().context == {"items": [1]}
+
+
 def test_a_reducer_must_return_a_context():
     instance = build(a_to_b(actions="lose"), reducers={"lose": lambda step: None}).start()
     with pytest.raises(StepFailed, match="returned None, not the new context, a dict"):

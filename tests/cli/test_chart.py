@@ -34,6 +34,24 @@ def test_lint_names_each_kind_of_fault_with_its_place(exeunt):
     ]
 
 
+END = {"type": "final"}
+
+
+@pytest.mark.parametrize(
+    ("a", "faults"),
+    [
+        (chart(x={"on": {"X": "x"}}) | {"onDone": "end"}, ["states.end: Unreachable"]),
+        (chart(x={"on": {"X": "#m.end", "Y": "y"}}, y=END), ["states.a.states.y: Dead end"]),
+        ({"type": "parallel", "states": {"l": {}}}, ["states.end: Unreach", "states.a: Dead end"]),
+        ({"after": {"5000": "end", "100": "end"}}, ["states.a.after.5000: Shadowed"]),
+        ({"always": "end", "on": {"X": "end"}}, ["states.a.on.X: Shadowed"]),
+    ],
+)
+def test_lint_follows_completion_and_time(exeunt, a, faults):
+    _, lines = exeunt("lint", chart(a=a | {"id": "inner"}, end=END))
+    assert all(fault in line for fault, line in zip(faults, lines, strict=True))
+
+
 def test_lint_passes_a_sound_chart(exeunt):
     region = {"initial": "x", "states": {"x": {}, "y": {}, "h": {"history": "deep", "target": "y"}}}
     both = {"type": "parallel", "states": {"l": region, "r": {}}, "on": {"IN": "a", "H": ".l.h"}}

@@ -3,15 +3,20 @@ import contextvars
 import resource
 import shutil
 import signal
+import sqlite3
 import threading
 import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from exeunt.charts import ReentrantStep, Scope, StepCancelled, StepFailed
 from exeunt.durable import Durable, RecoveryError
-from exeunt.store import AlreadyOwned, Fenced, StoreError
+from exeunt.events import ActorExited
+from exeunt.store import AlreadyOwned, Fenced, StoreError, _sqlite
 from tests import postgres
 from tests.charts.making import a_to_b, build, chart, fail, say
 from tests.durable.orders import orders
@@ -218,6 +223,81 @@ async def test_a_call_from_inside_its_own_step_raises_at_once(durable, place, wa
         assert len(errors) == 1 and handle.states == ["b"]
         await contexts[0].run(handle.fire, "BACK")
         assert handle.states == ["a"]
+
+
+async def test_a_timer_survives_the_failed_write_that_would_have_left_its_state(
+    system, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_sqlite, "_PATIENCE", 0.3)
+    machine = build(chart(a={"after": {100: "late"}, "on": {"GO": "b"}}, b={}, late={}))
+    async with Durable(system, machine, f"sqlite:///{tmp_path}/s.db") as durable:
+        handle = await durable.open("it")
+        with closing(sqlite3.connect(tmp_path / "s.db", isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            with pytest.raises(StoreError, match="locked"):
+                await handle.fire("GO")
+        assert await handle.wait_for("late")
+
+
+@dataclass
+class Wallet:
+    cents: int = 1
+    card: "Wallet | int | None" = None
+
+    def __post_init__(self):
+        self.cents *= 100
+
+
+async def test_a_context_comes_back_the_same_or_is_refused(durable):
+    async with durable() as it:
+        for context in ({"n": Counter()}, {"n": signal.SIGINT}, Wallet(card=Wallet())):
+            with pytest.raises(TypeError):
+                await it.open("it", context=context)
+    for _ in range(2):
+        async with durable(context=Wallet()) as it:
+            assert (await it.open("it")).context.cents == 100
+
+
+async def test_a_service_cannot_change_what_was_committed(durable):
+    async def job(step):
+        step.event.payload.clear()
+        step.context["n"].clear()
+
+    config = a_to_b(actions="keep")
+    config["states"]["b"]["invoke"] = {"src": "job", "onDone": "a"}
+    keep = {"keep": lambda step: {"n": step.event.payload}}
+    async with durable(config, reducers=keep, services={"job": job}) as it:
+        await (handle := await it.open("it")).fire("GO", [1])
+        await handle.wait_for("a")
+        assert handle.context == {"n": [1]}
+
+
+async def test_an_effect_may_raise_a_cancellation_or_close_its_own_handle(durable):
+    async def on_effect(effect, key):
+        seen.append(effect)
+        if len(seen) == 1:
+            raise asyncio.CancelledError
+        if effect == "y":
+            await handle.close()
+            closed.set()
+
+    seen, closed = [], asyncio.Event()
+    async with durable(on_effect=on_effect) as it:
+        await (handle := await it.open("it")).fire("SAY")
+        await closed.wait()
+        await (await it.open("it")).fire("ADD")
+    assert seen == ["x", "x", "y"]
+
+
+async def test_an_open_that_is_cancelled_lets_go(durable, events):
+    def cancel(step):
+        opening.cancel()
+
+    config = COUNTER | {"entry": "cancel"}
+    async with durable(config, actions={"cancel": cancel}) as first, durable() as second:
+        opening = asyncio.ensure_future(first.open("it"))
+        await events.wait_for(ActorExited)
+        assert (await second.open("it")).step == 0
 
 
 async def test_a_full_disk_is_an_error_with_nothing_lost(system, tmp_path):

@@ -8,8 +8,9 @@ from typing import Any
 
 from exeunt.charts import _shapes as shapes
 from exeunt.charts._errors import ChartError, hint, show
-from exeunt.charts._step import Raise, SendParent, SendTo
+from exeunt.charts._step import Raise, SendParent, SendTo, Step
 from exeunt.charts._tree import Call, Tree
+from exeunt.charts._values import detach
 
 Tables = dict[str, Mapping[str, Any]]
 
@@ -44,12 +45,24 @@ def bind(tree: Tree, tables: Tables) -> None:
             raise ChartError(f"{show(call.name)} is in both {' and '.join(found)}.", call.place)
         if found and not call.operands:
             call.kind, call.function = homes[found[0]], tables[found[0]][call.name]
+            if isinstance(call.params, (dict, list)) and call.kind != "service":
+                call.params, call.function = detach(call.params), _with_own_params(call.function)
         elif is_built_in(call) and call.kind != "service":
             _bind_built_in(tree, call)
         else:
             known = [name for table in homes for name in tables[table]]
             advice = f"Add it to {' or '.join(homes)}.{hint(call.name, known)}"
             raise ChartError(f"Nothing is bound to {show(call.name)}. {advice}", call.place)
+
+
+def _with_own_params(function: Callable[[Step[Any]], Any]) -> Callable[[Step[Any]], Any]:
+    """Or else one that a reducer puts into the context would be shared by every instance."""
+
+    def call(step: Step[Any]) -> Any:
+        step.params = detach(step.params)
+        return function(step)
+
+    return call
 
 
 def check_callback(table: str, name: object, function: object) -> None:
@@ -84,5 +97,4 @@ def _bind_built_in(tree: Tree, call: Call) -> None:
     to = (
         [shapes.name(params.get("to"), shapes.at(place, "to"), "an id")] if name == "sendTo" else []
     )
-    effect = _SENDS[name](*to, event, payload)
-    call.function = lambda step: effect
+    call.function = lambda step: _SENDS[name](*to, event, detach(payload))

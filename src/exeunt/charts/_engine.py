@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from exeunt.charts._errors import StepCancelled, StepError, StepFailed, show
@@ -38,7 +39,10 @@ class Run:
     def __init__(self, machine: Machine[Any], standing: Standing, event: Event, scope: Scope):
         self.machine = machine
         self.configuration, context, self.rest = standing
-        self.context = detach(context)
+        try:
+            self.context = detach(context)
+        except RecursionError:  # it contains itself
+            self.context = deepcopy(context)
         self.first = self.event = event
         self.scope = scope
         self.effects: list[Any] = []
@@ -192,7 +196,7 @@ class Run:
     def _raise_event(self, event: str, payload: object) -> None:
         if self.raised is None:
             self.raised = deque()
-        self.raised.append(Event(event, payload))
+        self.raised.append(Event(event, detach(payload)))
 
     def _finish(self, final: Node) -> None:
         outputs = (self.machine._tree.root.output, final.output, self.context)
@@ -229,8 +233,8 @@ class Run:
         self.mail.append((letter, token))
 
     def invocation(self, call: Call, token: str, id: str) -> Invocation:
-        # It outlives the step, so it gets the scope's values and not its end.
-        step = Step(detach(self.context), self.event, call.params, Scope(self.scope.values))
+        event = Event(self.event.type, detach(self.event.payload))
+        step = Step(detach(self.context), event, call.params, self.scope)
         if call.kind == "service":
             return Invocation(token, id, step, call.function, None)
         machine = self.call(call)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from exeunt.charts._errors import ChartError, show
 from exeunt.charts._parse import parse
 from exeunt.charts._tree import Call, Edge, Node, Tree, matches
+
+_DONE = "xstate.done.state."
 
 
 def lint(config: object) -> list[ChartError]:
@@ -23,7 +26,7 @@ def lint(config: object) -> list[ChartError]:
     unknown = {error.place for error in found}
     for node in _dead_ends(tree, shadows, unknown):
         if node in reached:
-            why = "Dead end: nothing leads on from here. If that is meant, make it final."
+            why = "Dead end: nothing leads on from here, and the machine is not done."
             found.append(ChartError(why, node.place))
     return found
 
@@ -36,7 +39,14 @@ def _shadowed(node: Node) -> Iterator[tuple[Edge, Edge]]:
             if earlier := first.get(None) or first.get(_identity(edge.guard)):
                 yield edge, earlier
             first.setdefault(_identity(edge.guard), edge)
-    if leaving := next((edge for edge in node.always if _always_leaves(edge)), None):
+    delays = sorted((d.params, e) for e, d in node.delays.items() if d.params is not None)
+    soonest = None
+    for _, event in delays:
+        if soonest is not None:
+            yield from ((edge, soonest) for edge in node.on.get(event, ()))
+        elif not node.states:
+            soonest = _sure_exit(node.on.get(event, []))
+    if not node.states and (leaving := _sure_exit(node.always)):
         yield from ((edge, leaving) for edges in node.on.values() for edge in edges)
     elif node.kind == "compound":
         for event, edges in node.on.items():
@@ -49,10 +59,9 @@ def _identity(guard: Call | None) -> object:
     return guard and (guard.name, repr(guard.params))
 
 
-def _always_leaves(edge: Edge) -> bool:
-    source = edge.source
-    stays = any(e.guard and not _leaves(e) for e in source.always[: source.always.index(edge)])
-    return edge.guard is None and _leaves(edge) and not stays and not source.states
+def _sure_exit(edges: list[Edge]) -> Edge | None:
+    """The fallback, if whichever of these is taken leaves their state."""
+    return next((edge for edge in takewhile(_leaves, edges) if edge.guard is None), None)
 
 
 def _leaves(edge: Edge) -> bool:
@@ -79,20 +88,42 @@ def _reachable(tree: Tree, shadows: dict[Edge, Edge]) -> set[Node]:
                 todo += ([c] for c in node.children if c not in on_the_way and c not in targeted)
             if node not in reached:
                 reached.add(node)
-                todo += (edge.targets for edge in node.edges if edge not in shadows)
+                edges = (e for e in node.edges if not _is_on_done(e) or _can_finish(node))
+                todo += (edge.targets for edge in edges if edge not in shadows)
     return reached
 
 
 def _dead_ends(tree: Tree, shadows: dict[Edge, Edge], unknown: set[str]) -> Iterator[Node]:
     """A region may rest while another goes on. A transition with an unknown target is a way on."""
-    alive: set[Node] = set()
+
+    def goes_on(node: Node, *, when_done: bool) -> bool:
+        edges = [e for e in node.edges if e not in shadows and _is_on_done(e) == when_done]
+        return any(
+            e.targets or e.actions or {e.place, f"{e.place}.target"} & unknown for e in edges
+        )
+
+    settled: set[Node] = set()  # nothing at or below these is a dead end, or it has been reported
     for node in tree.nodes:
-        live = [e for e in node.edges if e not in shadows and not e.event.startswith(_DONE)]
-        mistaken = any({e.place, f"{e.place}.target"} & unknown for e in live)
-        if mistaken or any(edge.targets or edge.actions for edge in live) or node.parent in alive:
-            alive.add(node)
-        elif node.kind == "atomic" and all(above.kind != "parallel" for above in node.lineage()):
+        parent, below = node.parent, tree.nodes[node.order : node.last + 1]
+        if parent in settled or goes_on(node, when_done=False):
+            settled.add(node)
+        elif node.kind == "parallel":
+            settled.add(node)
+            if not (_can_finish(node) or any(goes_on(n, when_done=False) for n in below)):
+                yield node
+        elif node.kind == "atomic":
             yield node
+        elif node.kind == "final" and parent and parent.parent:
+            heard = any(_DONE + parent.id in above.on for above in parent.lineage())
+            if not heard:
+                yield node
 
 
-_DONE = "xstate.done.state."
+def _is_on_done(edge: Edge) -> bool:
+    return edge.event == _DONE + edge.source.id
+
+
+def _can_finish(node: Node) -> bool:
+    if node.kind == "parallel":
+        return all(map(_can_finish, node.children))
+    return node.kind == "final" or any(child.kind == "final" for child in node.children)

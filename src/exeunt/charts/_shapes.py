@@ -9,6 +9,7 @@ from typing import Any
 from exeunt.charts._errors import ChartError, nearest, show
 from exeunt.charts._step import LONGEST_NAME
 
+_MOST_KEYS = 50
 _OF_THE_EDITOR = frozenset(
     {"description", "meta", "tags", "types", "schema", "schemas", "$schema", "version", "systemId"}
 )
@@ -38,12 +39,16 @@ def mapping(value: object, place: str, what: str) -> Mapping[Any, Any]:
 def record(value: object, place: str, what: str, keys: frozenset[str]) -> dict[str, Any]:
     """The known keys that are not null. An editor may add any other, but not a misspelt one."""
     fields = mapping(value, place, what)
+    if len(fields) > _MOST_KEYS:
+        raise ChartError(f"It has over {_MOST_KEYS} keys, so it is not {what}.", place)
     for key in fields:
         if key in keys or key in _OF_THE_EDITOR:
             continue
         if key in _UNSUPPORTED:
             raise ChartError(_UNSUPPORTED[key], at(place, key))
-        if meant := nearest(str(key).lower(), keys, 0.8):
+        word = str(key).lower()
+        alike = [k for k in keys if k[0] == word[:1] and abs(len(k) - len(word)) < 3]
+        if alike and (meant := nearest(word, alike, 0.8)):
             raise ChartError(f"There is no such key. Did you mean {meant!r}?", at(place, key))
     return {key: value for key, value in fields.items() if key in keys and value is not None}
 

@@ -14,7 +14,7 @@ from exeunt.charts._shapes import choice, milliseconds
 from exeunt.charts._state import USUAL, Rest, Standing, Status, Wait
 from exeunt.charts._step import Delay, Event, Invocation
 from exeunt.charts._tree import Node
-from exeunt.charts._values import detach, flatten, rebuild
+from exeunt.charts._values import detach, flatten, flatten_context, rebuild
 
 if TYPE_CHECKING:
     from exeunt.charts._machine import Machine
@@ -30,7 +30,7 @@ def take(machine: Machine[Any], standing: Standing) -> dict[str, Any]:
         "machine": machine.id,
         "status": rest.status,
         "states": configuration.paths.copy(),
-        "context": flatten(context),
+        "context": flatten_context(context),
     }
     if rest is not USUAL:
         snapshot["output"], snapshot["serial"] = flatten(rest.output), rest.serial
@@ -46,7 +46,7 @@ def _take_wait(wait: Wait) -> dict[str, Any]:
         index = list(node.delays).index(item.event)
         return saved | {"after": item.event, "index": index, "milliseconds": item.milliseconds}
     event = [item.step.event.type, flatten(item.step.event.payload)]
-    saved |= {"invoke": item.id, "event": event, "context": flatten(item.step.context)}
+    saved |= {"invoke": item.id, "event": event, "context": flatten_context(item.step.context)}
     if inner is not None and item.machine is not None:
         saved["child"] = take(item.machine, inner)
     return saved
@@ -64,7 +64,7 @@ def restore(snapshot: Any, run: Run) -> None:
         _restore(snapshot, run)
     except ChartError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+    except (AttributeError, LookupError, NameError, TypeError, ValueError, RecursionError) as error:
         raise ChartError(f"The snapshot does not fit this machine: {show(error)}") from error
 
 
@@ -86,6 +86,8 @@ def _restore(snapshot: Mapping[str, Any], run: Run) -> None:
             history[node_of_history] = [_node(machine, path) for path in paths]
     status = choice(snapshot["status"], "status", get_args(Status))
     output, serial = detach(snapshot.get("output")), int(snapshot.get("serial", 0))
+    if status == "done" and output == snapshot["context"]:
+        output = _context(machine, output)
     rest = Rest(status, output, history, tuple(filter(None, waits)), serial, run.rest.hosted)
     run.rest = USUAL if rest == USUAL else rest
     run.context, run.event = _context(machine, snapshot["context"]), RESTORE

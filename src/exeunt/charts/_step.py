@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope
+from exeunt.charts._values import detach
 
 if TYPE_CHECKING:
     from exeunt.charts._machine import Machine
@@ -86,9 +87,16 @@ class Invocation:
 
     token: str
     id: str
-    step: Step[Any]
+    _step: Step[Any]
     service: Callable[[Step[Any]], Any] | None
     machine: Machine[Any] | None
+
+    @property
+    def step(self) -> Step[Any]:
+        """That which started it. Each is a copy, whose scope has the values and no deadline."""
+        step = self._step
+        event = Event(step.event.type, detach(step.event.payload))
+        return Step(detach(step.context), event, detach(step.params), Scope(step.scope.values))
 
 
 def check_event(name: object) -> None:

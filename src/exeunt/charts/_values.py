@@ -47,6 +47,35 @@ def flatten(value: Any, *, typed: bool = False) -> Any:
     return value.value if isinstance(value, Enum) else detach(value)
 
 
+def flatten_context(context: Any) -> Any:
+    """`flatten`, but only what `rebuild` can bring back."""
+    flat = flatten(context)
+    if _is_record(context):
+        try:
+            whole = _same(rebuild(type(context), flat), context)
+        except Exception as error:
+            raise TypeError(f"{type(context).__name__} cannot be restored: {error!r}") from error
+        if not whole:
+            raise TypeError(
+                f"{type(context).__name__} would not be restored as it is. Give its fields exact "
+                "type hints, with no union but one with None."
+            )
+    return flat
+
+
+def _same(a: Any, b: Any) -> bool:
+    kind: Any = a.__class__
+    if type(a) is not type(b):
+        return False
+    if _is_record(a):
+        return all(_same(getattr(a, name), getattr(b, name)) for name in _names(kind))
+    if kind is dict:
+        return bool(a.keys() == b.keys()) and all(_same(a[key], b[key]) for key in a)
+    if kind is list or kind is tuple:
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or bool(a == b)
+
+
 def rebuild(hint: Any, value: Any) -> Any:
     """Undo `flatten`, by the type hints."""
     origin, arguments = get_origin(hint) or hint, get_args(hint)
@@ -71,8 +100,8 @@ def _rebuild_record(cls: Any, value: dict[str, Any]) -> Any:
     derived = {field.name for field in fields(cls) if not field.init}
     parts = {name: rebuild(_hints(cls).get(name), item) for name, item in value.items()}
     record = cls(**{name: part for name, part in parts.items() if name not in derived})
-    for name in derived & parts.keys():
-        object.__setattr__(record, name, parts[name])
+    for name, part in parts.items():  # again, since `__post_init__` has had its effect already
+        object.__setattr__(record, name, part)
     return record
 
 

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 from exeunt import ActorStopped, DynamicSupervisor, Ref, Shutdown, System
 from exeunt.charts import Instance, Machine, Scope
-from exeunt.durable._handle import FLUSH_GRACE, Handle, check_scope
-from exeunt.durable._owner import Owner, Setup
+from exeunt.durable._handle import Handle, check_scope
+from exeunt.durable._owner import FLUSH_GRACE, Owner, Setup
 from exeunt.durable._reentry import refuse_reentry
 from exeunt.store import Store
 
@@ -93,6 +93,12 @@ class Durable(Generic[C]):
             owner = await self._supervisor.ask(DynamicSupervisor.ensure_child, spec)
             try:
                 journal = await owner.ask(Owner.open, start, scope, take_over)
+                if not await owner.ask(Owner.keep):
+                    await owner.wait_exit()
+                    continue
+            except asyncio.CancelledError:
+                owner.tell(Owner.close, unless_kept=True)
+                raise
             except ActorStopped as error:
                 if error.may_have_run:
                     raise

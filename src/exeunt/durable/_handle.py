@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
-from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, final
 
-from exeunt import ActorStopped, Ref, Reply, Shutdown
+from exeunt import Ref, Reply
 from exeunt.charts import Instance, Raise, Result, Scope
 from exeunt.durable._journal import Journal, as_json
+from exeunt.durable._outbox import CARRYING_OUT
 from exeunt.durable._owner import Owner
 from exeunt.durable._reentry import refuse_reentry
 
 C = TypeVar("C")
-
-FLUSH_GRACE = 5
 
 
 @final
@@ -66,7 +63,7 @@ class Handle(Generic[C]):
         """
         refuse_reentry(self._key)
         Raise(event)  # which checks the name
-        input = ["fire", event, as_json(payload, "The payload", exactly=False)]
+        input = ["fire", event, as_json(payload, "The payload")]
         return self._owner.ask(Owner.fire, input, check_scope(scope), id)
 
     def wait_for(self, state: str | None = None) -> Reply[bool]:
@@ -86,10 +83,13 @@ class Handle(Generic[C]):
         refuse_reentry(self._key)
         return self._owner.ask(Owner.checkpoint)
 
-    def close(self) -> asyncio.Task[None]:
+    def close(self) -> Reply[object]:
         """Let another owner have it. Its effects get up to 5 s, and the rest stay in the outbox."""
         refuse_reentry(self._key)
-        return asyncio.create_task(self._close())
+        if CARRYING_OUT.get() is self._journal:  # the closing waits for this very effect
+            return self._owner.send(Owner.close)
+        self._owner.tell(Owner.close)
+        return self._owner.wait_exit()
 
     def __repr__(self) -> str:
         return f"<Handle {self.id!r} in {self.states}, at step {self.step}>"
@@ -97,14 +97,6 @@ class Handle(Generic[C]):
     @property
     def _instance(self) -> Instance[C]:
         return self._journal.instance
-
-    async def _close(self) -> None:
-        try:
-            with suppress(TimeoutError, ActorStopped):
-                await self._owner.with_timeout(FLUSH_GRACE).ask(Owner.flush)
-        finally:
-            self._owner.drain(Shutdown("closed"))
-        await self._owner.wait_exit()
 
 
 def check_scope(scope: Scope | None) -> Scope:

@@ -12,6 +12,7 @@ import json
 import time
 from collections.abc import Sequence
 from hashlib import blake2b
+from math import isfinite
 from typing import Any
 
 from exeunt._hosting import conclude
@@ -25,6 +26,7 @@ Pending = tuple[asyncio.Future[None], Instance[Any], int, dict[str, float], dict
 _to_json = json.JSONEncoder(allow_nan=False).encode
 _canonical = json.JSONEncoder(allow_nan=False, sort_keys=True, separators=(",", ":")).encode
 _SCALARS = frozenset({type(None), bool, int, str})
+_DEEPEST = 200
 _TEXT = frozenset({str})
 
 
@@ -92,8 +94,7 @@ class Journal:
         self, instance: Instance[Any], input: Input, effects: Sequence[Any], key: str | None
     ) -> Pending:
         step, snapshot = self._tip_step + 1, instance.snapshot()
-        if "running" in snapshot or not _is_flat(snapshot["context"]):
-            as_json(snapshot, "The context")
+        _check_exact(snapshot if "running" in snapshot else snapshot["context"])
         record = {"do": input, "states": snapshot["states"], "digest": _digest(snapshot)}
         due, items = {}, {}
         if snapshot.get("running"):
@@ -103,7 +104,7 @@ class Journal:
             }
             record["due"] = due
         for index, effect in enumerate(effects):
-            items[f"{step}:{index}"] = [step, index, as_json(effect, "An effect", exactly=False)]
+            items[f"{step}:{index}"] = [step, index, as_json(effect, "An effect")]
         checkpoint = None if step % self._every else (step, snapshot)
         written = self.stream.write(
             record=(step, record), key=key, checkpoint=checkpoint, put=items
@@ -125,8 +126,9 @@ class Journal:
                 if _digest(instance.snapshot()) != record["digest"]:
                     raise self._diverged(step, record["states"], instance.states)
         except (ChartError, StepError, TypeError) as error:
+            advice = " A replay has the scope that open() was given." * isinstance(error, StepError)
             raise RecoveryError(
-                f"{self._id!r} cannot be recovered at step {step}. {error}"
+                f"{self._id!r} cannot be recovered at step {step}. {error}{advice}"
             ) from error
         return instance
 
@@ -140,24 +142,32 @@ class Journal:
         )
 
 
-def as_json(value: Any, what: str, *, exactly: bool = True) -> Any:
-    """A copy, as it would be read back. Unless `exactly`, a tuple may become a list."""
+def as_json(value: Any, what: str) -> Any:
+    """A copy, as it would be read back."""
     if type(value) in _SCALARS:
         return value
     try:
-        twin = json.loads(_to_json(value))
+        return json.loads(_to_json(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise NotJson(f"{what} cannot be stored, since it is not JSON: {error}") from None
-    if exactly and twin != value:
-        raise NotJson(
-            f"{what} would not be read back as it is. Use lists and not tuples, and string keys."
-        )
-    return twin
 
 
-def _is_flat(context: dict[Any, Any]) -> bool:
-    """The commonest kind of context, which is surely JSON."""
-    return _TEXT.issuperset(map(type, context)) and _SCALARS.issuperset(map(type, context.values()))
+def _check_exact(snapshot: dict[str, Any]) -> None:
+    """A tuple, a `Counter` or an enum could be written, but would be read back as another type."""
+    pending: list[tuple[Any, int]] = [(snapshot, 0)]
+    while pending:
+        value, depth = pending.pop()
+        kind = type(value)
+        if kind is dict and _TEXT.issuperset(map(type, value)):
+            value = value.values()
+        elif kind in _SCALARS or (kind is float and isfinite(value)):
+            continue
+        elif kind is not list:
+            raise NotJson(f"The context cannot be stored, since {value!r:.200} is not plain JSON.")
+        if depth > _DEEPEST:
+            raise NotJson(f"The context cannot be stored, since it is nested over {_DEEPEST} deep.")
+        if not _SCALARS.issuperset(map(type, value)):
+            pending += ((item, depth + 1) for item in value)
 
 
 def _apply(instance: Instance[Any], method: str, name: str, value: Any, scope: Scope) -> Result:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from exeunt import Context, Deferred, Job
@@ -13,6 +14,8 @@ from exeunt.durable._journal import Journal
 from exeunt.store import StoreError
 
 log = logging.getLogger("exeunt")
+
+CARRYING_OUT: ContextVar[Journal | None] = ContextVar("exeunt.outbox", default=None)
 
 FIRST_RETRY, SLOWEST_RETRY = 0.1, 30.0
 
@@ -52,7 +55,7 @@ class Outbox:
         return answer
 
     async def _work(self) -> None:
-        journal = self._journal
+        CARRYING_OUT.set(journal := self._journal)
         while journal.outbox:
             name = next(iter(journal.outbox))
             if name != self._done:
@@ -62,11 +65,13 @@ class Outbox:
             journal.outbox.pop(name, None)
 
     async def _carry_out(self, effect: object, key: str) -> None:
-        pause = FIRST_RETRY
+        pause, task = FIRST_RETRY, asyncio.current_task()
         while True:
             try:
                 await call(self._ctx, self._on_effect, effect, key)
-            except Exception:
+            except (Exception, asyncio.CancelledError):
+                if task is not None and task.cancelling():
+                    raise
                 log.exception("The effect %r failed, and is tried again in %g s", key, pause)
             else:
                 self._failing = False

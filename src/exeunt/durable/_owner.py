@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from exeunt import Actor, Deferred, ExitReason, Timer, raises
+from exeunt import Actor, Deferred, ExitReason, Shutdown, Timer, raises
 from exeunt._hosting import Ending, Errands, describe
 from exeunt.charts import Instance, Machine, Result, Scope, StepError
 from exeunt.durable._journal import Input, Journal, NotJson, RecoveryError, as_json
@@ -18,7 +19,8 @@ from exeunt.store import AlreadyOwned, Fenced, Store, StoreError
 
 T = TypeVar("T")
 
-REFUSALS = (StepError, StoreError, RecoveryError, NotJson, ValueError)
+FLUSH_GRACE = 5
+REFUSALS = (StepError, StoreError, RecoveryError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Owner(Actor):
         self._fenced: str | None = "It has not been opened."
         self._retry: Timer | None = None
         self._last_write: asyncio.Future[None] | None = None
-        self._ending = False
+        self._kept = self._closing = self._ending = False
 
     def on_start(self) -> None:
         self.ctx.on_release(self._stream.release)
@@ -66,7 +68,7 @@ class Owner(Actor):
     @raises(*REFUSALS)
     async def open(self, start: Callable[[], Instance[Any]], scope: Scope, force: bool) -> Journal:
         journal = self._journal
-        if self._fenced is None and not (force or self._in_doubt):
+        if self._closing or (self._fenced is None and not (force or self._in_doubt)):
             return journal
         self._values = scope.values
         try:
@@ -109,6 +111,21 @@ class Owner(Actor):
             raise Fenced(self._fenced)
         return self._errands.watch(self._journal.instance, state)
 
+    def keep(self) -> bool:
+        """An `open` is about to return. It must try again if this owner is on its way out."""
+        self._kept = True
+        return not self._closing
+
+    def close(self, unless_kept: bool = False) -> None:
+        if not (self._closing or (unless_kept and self._kept)):
+            self._closing = True
+            self.ctx.start_job(self._flush_and_leave())
+
+    async def _flush_and_leave(self) -> None:
+        with suppress(TimeoutError):
+            await self.ctx.ref.with_timeout(FLUSH_GRACE).ask(Owner.flush)
+        self.ctx.ref.drain(Shutdown("closed"))
+
     async def flush(self) -> Deferred[None]:
         await self._writes_done()
         return self._outbox.idle()
@@ -119,16 +136,16 @@ class Owner(Actor):
 
     async def _ended(self, how: Ending, token: str, value: Any, pause: float = FIRST_RETRY) -> None:
         """No caller can be told of a failure here, so the step is tried until its state is left."""
-        instance = self._journal.tip
-        running = [timer.token for timer in instance.timers]
-        if self._fenced or token not in running + [call.token for call in instance.invocations]:
-            return
+        if not self._awaits(token):
+            await self._writes_done()  # the step that left its state may yet fail
         try:
-            value = as_json(value, "The service's result", exactly=False)
+            value = as_json(value, "The service's result")
         except NotJson as error:
             how, value = "reject", describe("TypeError", error)
 
         def failed(error: Exception) -> None:
+            if self._fenced:
+                return
             text = "A step of %r failed, and is tried again in %g s"
             log.error(text, self._key[1], pause, exc_info=error)
             self.ctx.tell_after(
@@ -137,9 +154,14 @@ class Owner(Actor):
 
         try:
             await self._surely(self._make_sure)
-            self._take([how, token, value], Scope(self._values), None, None, failed)
+            if self._awaits(token):
+                self._take([how, token, value], Scope(self._values), None, None, failed)
         except REFUSALS as error:
             failed(error)
+
+    def _awaits(self, token: str) -> bool:
+        tip = self._journal.tip
+        return token in [t.token for t in tip.timers] + [i.token for i in tip.invocations]
 
     async def _fire_when_sure(
         self, input: Input, scope: Scope, key: str | None, answer: Deferred[Result]
