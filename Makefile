@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check verify verify-deep bench clean
+.PHONY: demo test check verify verify-deep conformance bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
@@ -26,10 +26,15 @@ verify-deep: $(VENV)/.dev
 	$(BIN)/python -m verification --deep
 	EXEUNT_PROGRAMS=100000 $(BIN)/python -m pytest -q tests/runtime/test_random_programs.py
 
+conformance: $(VENV)/.dev
+	npm install --silent --prefix $(VENV) @modelcontextprotocol/conformance@0.2.0-alpha.12
+	$(BIN)/python -m tests.conformance.mcp_suite $(VENV)/node_modules/.bin/conformance
+
 bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.speed
 	@$(BIN)/python -m bench.scale
 	@$(BIN)/python -m bench.charts
+	@$(BIN)/python -m bench.mcp
 	@$(BIN)/python -m tests.ray_cluster -m bench.placement
 
 clean:

@@ -16,7 +16,15 @@ from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime import causes, signals, spawning
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell
-from exeunt._runtime.events import ActorExited, ActorStarted, Event, Stuck, Subscribers
+from exeunt._runtime.events import (
+    ActorExited,
+    ActorStarted,
+    ChildRestarted,
+    DeadLetter,
+    Event,
+    Stuck,
+    Subscribers,
+)
 from exeunt._runtime.handlers import Message
 from exeunt._runtime.host import end_untracked, serve_until
 from exeunt._runtime.names import Hold, Names, Route
@@ -113,9 +121,10 @@ class Uplink(Channel):
             return
         loose: Any = event
         spare = {"args": (), "kwargs": {}, "id": show(getattr(event, "id", None))}
-        risky = [field.name for field in fields(loose) if field.name in spare]
-        safe = replace(loose, **{n: codec.Fragile(getattr(loose, n), spare[n]) for n in risky})
-        self.send("event", self.to_wire(codec.pack(safe)))
+        if isinstance(event, (ChildRestarted, DeadLetter)):
+            risky = [field.name for field in fields(loose) if field.name in spare]
+            loose = replace(loose, **{n: codec.Fragile(getattr(loose, n), spare[n]) for n in risky})
+        self.send("event", self.to_wire(codec.pack(loose)))
 
     # As the runtime's Uplink.
 

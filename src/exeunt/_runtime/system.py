@@ -19,6 +19,7 @@ from exeunt._runtime.reply import Reply
 from exeunt._runtime.root import Closing
 from exeunt._runtime.snapshot import Snapshot
 from exeunt._runtime.spec import Spec
+from exeunt._runtime.text import show
 
 A = TypeVar("A")
 
@@ -67,6 +68,12 @@ class System:
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         """Call `callback` with each event, on the system's loop. Returns a way to unsubscribe."""
         return self._subscribers.subscribe(callback)
+
+    def emit(self, event: Event) -> None:
+        """Give the subscribers an event of your own, in order with the runtime's."""
+        if not isinstance(event, Event):
+            raise TypeError(f"{show(event)} is not an event. Subclass exeunt.events.Event.")
+        self._node.emit(event)
 
     def snapshot(self) -> Snapshot:
         """The tree of actors as it is now."""

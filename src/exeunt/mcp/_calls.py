@@ -1,0 +1,115 @@
+"""The requests that are being handled: each keeps its sessions busy, and is cut off with them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+from mcp import MCPError
+from mcp_types import INTERNAL_ERROR
+
+from exeunt import ExitReason, Ref, Shutdown
+from exeunt.sessions import Sessions
+
+log = logging.getLogger("exeunt")
+
+# For a tool to clean up behind a shield. After it, one that blocks a thread is left behind.
+CANCEL_GRACE = 2.0
+
+
+@dataclass(slots=True)
+class Caller:
+    """Who has sent a request, as the router has found."""
+
+    user: object
+    session: str | None  # None under a revision that has no sessions
+    opening: bool = False  # its `initialize` is yet to be accepted
+
+    @property
+    def of_sessions(self) -> object:
+        """An id of one kind is no use as the other."""
+        return "session", self.user
+
+    @property
+    def of_handles(self) -> object:
+        return "handle", self.user
+
+
+CALLER: ContextVar[Caller | None] = ContextVar("exeunt.caller", default=None)
+CALL: ContextVar[Call | None] = ContextVar("exeunt.call", default=None)
+
+
+class Call:
+    __slots__ = ("_alarm", "_cut", "_scope", "_task", "_uses", "caller", "sessions")
+
+    def __init__(self, sessions: Sessions[Any], caller: Caller) -> None:
+        self.sessions = sessions
+        self.caller = caller
+        self._task = asyncio.current_task()  # None once the call is over
+        self._scope = anyio.CancelScope()
+        self._uses: dict[str, AbstractContextManager[Any]] = {}
+        self._cut: str | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def use(self, id: str, owner: object) -> Ref[Any]:
+        """Safe on any thread. A task that outlives its call keeps nothing busy."""
+        use = self.sessions.use(id, owner, on_end=self.cut)
+        ref = use.__enter__()
+        if self._task is None or self._uses.setdefault(id, use) is not use:
+            use.__exit__(None, None, None)
+        return ref
+
+    def let_go(self, id: str) -> None:
+        if (use := self._uses.pop(id, None)) is not None:
+            use.__exit__(None, None, None)
+
+    def cut(self, reason: ExitReason) -> None:
+        if self._task is not None and self._cut is None:
+            self._cut = explain(reason)
+            self._scope.cancel()
+            self._alarm = self._task.get_loop().call_later(CANCEL_GRACE, self._insist)
+
+    async def run(self, handle: Callable[[Any], Awaitable[Any]], request: Any) -> Any:
+        """Whatever the handler raises, only this request fails."""
+        task, token = self._task, CALL.set(self)
+        assert task is not None
+        try:
+            with self._scope:
+                return await handle(request)
+        except Exception:
+            raise
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and self._cut and self._alarm is None:
+                task.uncancel()  # that was `_insist`
+            if isinstance(error, GeneratorExit) or task.cancelling():
+                raise
+            if self._cut is None:
+                log.exception("A handler of %r raised %s", request.method, type(error).__name__)
+        finally:
+            CALL.reset(token)
+            self._task = None
+            if self._alarm is not None:
+                self._alarm.cancel()
+            for id in list(self._uses):
+                self.let_go(id)
+        raise MCPError(INTERNAL_ERROR, self._cut or "Internal server error")
+
+    def _insist(self) -> None:
+        """Unlike a cancel scope, this passes shields, as that round a blocking tool."""
+        assert self._task is not None
+        self._alarm = None
+        self._task.cancel()
+
+
+def explain(reason: ExitReason) -> str:
+    """For the client, so without the text of an error."""
+    if reason == Shutdown():
+        return "The call was cut off, because the server is shutting down."
+    how = {"closed": "was closed", "expired": "has expired"}.get(str(getattr(reason, "detail", "")))
+    return f"The call was cut off, because its session {how or 'has ended'}."

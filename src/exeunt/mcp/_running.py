@@ -1,0 +1,93 @@
+"""A host's sessions and calls, for the length of one lifespan."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from mcp import MCPError
+from mcp_types import INTERNAL_ERROR
+
+from exeunt import Shutdown, StartError
+from exeunt.events import Event
+from exeunt.mcp._calls import CALLER, Call, Caller, explain
+from exeunt.mcp._router import Router
+from exeunt.sessions import NoSession, SessionEnded, SessionRefused, Sessions
+
+_LOOK_EVERY = 0.1
+
+
+class Running:
+    def __init__(self, manager: Any, state: object, sessions: Sessions[Any]) -> None:
+        self.sessions = sessions
+        self.router = Router(manager, state, sessions)
+        self._loop = asyncio.get_running_loop()
+        self._calls: set[Call] = set()
+        self._direct: asyncio.Task[Caller] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._watch()
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, SessionEnded):
+            self._loop.call_soon_threadsafe(self.router.session_ended, event.id, event.reason)
+
+    async def handle(self, request: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
+        if self._closing is not None:
+            raise MCPError(INTERNAL_ERROR, explain(Shutdown()))
+        caller = CALLER.get() or await self._direct_caller()
+        call = Call(self.sessions, caller)
+        if caller.session is not None and not caller.opening:
+            try:
+                call.use(caller.session, caller.of_sessions)
+            except NoSession:
+                raise MCPError(INTERNAL_ERROR, "The session has ended.") from None
+        self._calls.add(call)
+        try:
+            result = await call.run(call_next, request)
+        finally:
+            self._calls.remove(call)
+        caller.opening &= request.method != "initialize"
+        return result
+
+    def shutdown(self) -> Awaitable[None]:
+        self._closing = self._closing or self._loop.create_task(self._close())
+        return asyncio.shield(self._closing)
+
+    async def end(self) -> None:
+        """The lifespan is over. Unless that is a shutdown, the client on stdio has closed."""
+        direct = self._direct
+        if self._closing is None and direct and direct.done() and not direct.exception():
+            with suppress(NoSession):
+                await self.sessions.close(str(direct.result().session), direct.result().of_sessions)
+        await self.shutdown()
+
+    async def _close(self) -> None:
+        self._watcher.cancel()
+        for call in self._calls:
+            call.cut(Shutdown())
+        await asyncio.gather(self.sessions.shutdown(), self.router.close())
+
+    def _watch(self) -> None:
+        """uvicorn waits for every open request before it ends a lifespan, so that is too late."""
+        server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        self._watcher = self._loop.call_later(_LOOK_EVERY, self._watch)
+        if getattr(server, "should_exit", False):
+            self.shutdown()
+
+    async def _direct_caller(self) -> Caller:
+        """A request that did not come by HTTP. Its connection is the one session."""
+        self._direct = self._direct or self._loop.create_task(self._open_direct())
+        try:
+            return await asyncio.shield(self._direct)
+        except (SessionRefused, StartError):
+            raise MCPError(INTERNAL_ERROR, "The session failed to start.") from None
+
+    async def _open_direct(self) -> Caller:
+        caller = Caller(None, None)
+        caller.session = await self.sessions.open(caller.of_sessions)
+        with suppress(NoSession):
+            self.sessions.use(caller.session, caller.of_sessions).__enter__()  # it never expires
+        return caller

@@ -1,0 +1,151 @@
+"""python -m tests.mcp.served LOG OPTIONS: a host that logs all that happens, as JSON lines."""
+
+import asyncio
+import itertools
+import json
+import socket
+import sys
+import threading
+from contextlib import asynccontextmanager
+
+import uvicorn
+from mcp.server import MCPServer
+from mcp.server.auth.provider import AccessToken
+from mcp.server.auth.settings import AuthSettings
+from mcp.server.streamable_http import EventMessage, EventStore
+
+from exeunt import Actor, OnProcess
+from exeunt.mcp import Host
+from exeunt.sessions import SessionEnded
+
+
+def write(log, *entry):
+    with open(log, "a") as file:
+        print(json.dumps(entry), file=file)
+
+
+class Tally(Actor):
+    ask_timeout = None
+
+    def __init__(self, log):
+        self.log, self.count = log, 0
+
+    def on_start(self):
+        write(self.log, "started")
+        self.ctx.on_release(lambda: write(self.log, "released"))
+
+    def on_stop(self, reason):
+        write(self.log, "stopped")
+
+    def add(self):
+        self.count += 1
+        return self.count
+
+    def crash(self):
+        raise OSError("a secret")
+
+    async def hang(self):
+        write(self.log, "hanging")
+        await asyncio.Event().wait()
+
+
+class Tokens:
+    async def verify_token(self, token):
+        return AccessToken(token=token, client_id=token, scopes=[]) if token != "bad" else None
+
+
+class Events(EventStore):
+    def __init__(self):
+        self.events = []
+
+    async def store_event(self, stream_id, message):
+        self.events.append((stream_id, message))
+        return str(len(self.events))
+
+    async def replay_events_after(self, last_event_id, send_callback):
+        stream_id = self.events[int(last_event_id) - 1][0]
+        for id, (stream, message) in zip(itertools.count(1), self.events):
+            if id > int(last_event_id) and stream == stream_id and message:
+                await send_callback(EventMessage(message, str(id)))
+        return stream_id
+
+
+def make_host(log, *, auth=False, placed=False, events=False, **options):
+    @asynccontextmanager
+    async def lifespan(server):
+        try:
+            yield
+        finally:
+            write(log, "lifespan over")
+
+    settings = AuthSettings(issuer_url="http://127.0.0.1", resource_server_url=None)
+    guarded = {"auth": settings, "token_verifier": Tokens()} if auth else {}
+    server = MCPServer("test", lifespan=lifespan, log_level="ERROR", **guarded)
+    spec = Tally.spec(log).options(shutdown_timeout=0.5, placement=OnProcess() if placed else None)
+    host = Host(server, spec, event_store=Events() if events else None, **options)
+
+    def note(event):
+        if isinstance(event, SessionEnded):
+            write(log, "ended", repr(event.reason), event.id)
+
+    host.subscribe(note)
+
+    def actor(handle):
+        return host.get(handle) if handle else host.current()
+
+    @server.tool()
+    async def ask(what: str, handle: str = "") -> int:
+        return await actor(handle).ask(getattr(Tally, what))
+
+    @server.tool()
+    def ask_from_thread(handle: str = "") -> int:
+        return actor(handle).ask(Tally.add).result()
+
+    @server.tool()
+    async def wait(handle: str = "", seconds: float = 1000) -> str:
+        actor(handle)
+        write(log, "waiting")
+        try:
+            return await asyncio.sleep(seconds, "waited")
+        except asyncio.CancelledError:
+            write(log, "cancelled")
+            raise
+
+    @server.tool()
+    def block() -> None:
+        write(log, "waiting")
+        threading.Event().wait()
+
+    @server.tool()
+    async def throw(what: str) -> None:
+        errors = {"exit": SystemExit, "cancel": asyncio.CancelledError, "base": BaseException}
+        raise errors.get(what, ValueError)
+
+    @server.tool(name="open")
+    async def open_handle() -> str:
+        return await host.open()
+
+    @server.tool()
+    async def close(handle: str) -> str:
+        return repr(await host.close(handle))
+
+    return host, server
+
+
+def main(log, *, way="uvicorn", **options):
+    host, server = make_host(log, **options)
+    if way in ("stdio", "sdk"):
+        return host.run_stdio() if way == "stdio" else server.run()
+    app = host.app
+    if way == "fastapi":
+        from fastapi import FastAPI
+
+        app = FastAPI(lifespan=host.lifespan)
+        app.mount("/inner", host.app)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        print(listener.getsockname()[1], flush=True)
+        return uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], **json.loads(sys.argv[2]))
