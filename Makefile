@@ -21,10 +21,12 @@ check: $(VENV)/.dev
 
 verify: $(VENV)/.dev
 	$(BIN)/python -m verification
+	$(BIN)/python -m tests.swarm.guards
 
 verify-deep: $(VENV)/.dev
 	$(BIN)/python -m verification --deep
 	EXEUNT_PROGRAMS=100000 $(BIN)/python -m pytest -q tests/runtime/test_random_programs.py
+	EXEUNT_SWARMS=10000 $(BIN)/python -m pytest -q tests/swarm/test_storms.py
 
 conformance: $(VENV)/.dev
 	npm install --silent --prefix $(VENV) @modelcontextprotocol/conformance@0.2.0-alpha.12
@@ -35,6 +37,7 @@ bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.scale
 	@$(BIN)/python -m bench.charts
 	@$(BIN)/python -m bench.mcp
+	@$(BIN)/python -m bench.swarm
 	@$(BIN)/python -m tests.ray_cluster -m bench.placement
 
 clean:

@@ -17,6 +17,7 @@ BLOCKS = {
     for number, block in enumerate(BLOCK.findall(page.read_text(encoding="utf-8")), 1)
 }
 EXAMPLES = {
+    "agents": ["drafter: handed_off", "editor: done: FIRST LINE", "counter: done"],
     "bank": ["3 of 10 transfers went through", "balances: 10 90"],
     "blocking_script": ["[('to', 400), ('be', 200)]"],
     "chat_room": ["blue hears: red has left: Normal()", "blue hears: green has left: Killed()"],

@@ -78,7 +78,7 @@ class Sessions(Generic[A]):
         self._closing = False
         self._open: dict[str, _Session] = {}
         self._unreported: dict[Ref[A], _Session] = {}
-        self._opening: set[asyncio.Task[str]] = set()
+        self._opening: dict[str, asyncio.Task[str]] = {}
 
     async def __aenter__(self) -> Self:
         if self._supervisor is not None:
@@ -96,13 +96,13 @@ class Sessions(Generic[A]):
 
         Raises `SessionRefused`, or `StartError`. If this is cancelled, the session is closed.
         """
-        if id is not None and not (isinstance(id, str) and id and id not in self._open):
+        id = secrets.token_hex(16) if id is None else id
+        if not isinstance(id, str) or not id or id in self._open or id in self._opening:
             raise ValueError(
                 "That id is in use, or is not a string. Leave it out to get a new one."
             )
-        task = asyncio.create_task(self._start(id or secrets.token_hex(16), owner))
-        self._opening.add(task)
-        task.add_done_callback(self._opening.discard)
+        task = self._opening[id] = asyncio.create_task(self._start(id, owner))
+        task.add_done_callback(lambda _: self._opening.pop(id))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -137,7 +137,7 @@ class Sessions(Generic[A]):
         self._supervisor.drain(Shutdown())  # behind the closes and expiries that are queued
         await self._supervisor.wait_exit()
         if self._opening:
-            await asyncio.wait(self._opening)
+            await asyncio.wait(self._opening.values())
         for ref in list(self._unreported):
             self._report(ref, ref.exit_reason or Killed())  # its thread may be stuck
         self._unsubscribe()

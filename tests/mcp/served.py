@@ -27,11 +27,12 @@ def write(log, *entry):
 class Tally(Actor):
     ask_timeout = None
 
-    def __init__(self, log):
-        self.log, self.count = log, 0
+    def __init__(self, log, delay):
+        self.log, self.delay, self.count = log, delay, 0
 
-    def on_start(self):
+    async def on_start(self):
         write(self.log, "started")
+        await asyncio.sleep(self.delay)
         self.ctx.on_release(lambda: write(self.log, "released"))
 
     def on_stop(self, reason):
@@ -70,7 +71,7 @@ class Events(EventStore):
         return stream_id
 
 
-def make_host(log, *, auth=False, placed=False, events=False, **options):
+def make_host(log, *, auth=False, placed=False, events=False, delay=0, **options):
     @asynccontextmanager
     async def lifespan(server):
         try:
@@ -81,7 +82,9 @@ def make_host(log, *, auth=False, placed=False, events=False, **options):
     settings = AuthSettings(issuer_url="http://127.0.0.1", resource_server_url=None)
     guarded = {"auth": settings, "token_verifier": Tokens()} if auth else {}
     server = MCPServer("test", lifespan=lifespan, log_level="ERROR", **guarded)
-    spec = Tally.spec(log).options(shutdown_timeout=0.5, placement=OnProcess() if placed else None)
+    spec = Tally.spec(log, delay).options(
+        shutdown_timeout=0.5, placement=OnProcess() if placed else None
+    )
     host = Host(server, spec, event_store=Events() if events else None, **options)
 
     def note(event):
@@ -118,7 +121,14 @@ def make_host(log, *, auth=False, placed=False, events=False, **options):
 
     @server.tool()
     async def throw(what: str) -> None:
-        errors = {"exit": SystemExit, "cancel": asyncio.CancelledError, "base": BaseException}
+        if what == "exit in a task":
+            await asyncio.gather(throw("exit"))
+        errors = {
+            "exit": SystemExit,
+            "close": GeneratorExit,
+            "cancel": asyncio.CancelledError,
+            "base": BaseException,
+        }
         raise errors.get(what, ValueError)
 
     @server.tool(name="open")

@@ -69,7 +69,7 @@ async def test_a_crash_ends_one_session_and_a_failing_tool_none(serve):
         assert answer.startswith("error") and "secret" not in answer
         await served.until("ended")
         assert served.story()[2:] == cleanup("Panic(OSError('a secret'))")
-        for what in ("exit", "cancel", "base", "plain"):
+        for what in ("exit", "exit in a task", "close", "cancel", "base", "plain"):
             for client in (other, new):
                 assert (await call(client, "throw", what=what)).startswith("error")
         assert await call(other, "ask", what="add") == "1"
@@ -203,6 +203,27 @@ async def test_sigterm_over_stdio_cleans_up_though_the_input_stays_open(serve):
     await served.terminate()
     assert served.story()[2:] == ["cancelled", *cleanup("Shutdown()"), "lifespan over"]
     assert b"shutting down" in served.process.stdout.read()
+
+
+async def test_the_end_of_the_input_closes_though_a_tool_blocks(serve):
+    served = serve(way="stdio")
+    for request in (rpc("initialize", HELLO), tool("block")):
+        served.process.stdin.write(f"{json.dumps(request)}\n".encode())
+    served.process.stdin.flush()
+    await served.until("waiting")
+    served.process.stdin.close()
+    await served.until("lifespan over")
+    assert served.story()[2:-1] == cleanup("Shutdown('closed')")
+
+
+async def test_an_initialize_that_is_given_up_leaves_no_session(serve):
+    served = serve(delay=0.5)
+    async with served.http() as http:
+        opening = asyncio.create_task(initialize(served, http))
+        await served.until("started")
+        opening.cancel()
+        await served.until("ended")
+    assert served.story() == ["started", *cleanup("Shutdown('closed')")]
 
 
 async def test_it_can_run_in_a_given_system(system, actor_loop):

@@ -4,6 +4,7 @@ import click
 
 from exeunt._cli.chart import chart
 from exeunt._cli.run import run
+from exeunt._cli.swarm import swarm
 
 
 @click.group()
@@ -14,3 +15,4 @@ def main() -> None:
 
 main.add_command(run)
 main.add_command(chart)
+main.add_command(swarm)

@@ -23,7 +23,7 @@ class WrongTarget(click.ClickException):
     exit_code = 2
 
 
-def load(target: str, arguments: Sequence[str]) -> Spec[Any]:
+def find(target: str) -> object:
     where, _, path = target.rpartition(":")
     if not where or not path:
         raise WrongTarget(f"{target!r} is not a target. Write module:attr or file.py:attr.")
@@ -31,11 +31,13 @@ def load(target: str, arguments: Sequence[str]) -> Spec[Any]:
     found: object = _import_file(Path(where)) if is_file else _import_module(where)
     for name in path.split("."):
         if not hasattr(found, name):
-            raise WrongTarget(
-                f"{where!r} has no {path!r}. Name a spec, or a function that returns one."
-            )
+            raise WrongTarget(f"{where!r} has no {path!r}. Name something that it defines.")
         found = getattr(found, name)
+    return found
 
+
+def load(target: str, arguments: Sequence[str]) -> Spec[Any]:
+    found = find(target)
     if isinstance(found, type) and issubclass(found, Actor):
         raise WrongTarget(f"{target!r} is a class, not a spec. Write {target + '.spec'!r}.")
     if callable(found):
@@ -78,6 +80,9 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise WrongTarget(f"There is no file {str(path)!r}.")
+    if getattr(loaded := sys.modules.get(path.stem), "__file__", None) == str(path.resolve()):
+        assert loaded is not None
+        return loaded
     # It must not take the place of a module that is already in use.
     name = f"_exeunt_{path.stem}" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path.resolve())

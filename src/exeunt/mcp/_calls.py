@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +78,8 @@ class Call:
 
     async def run(self, handle: Callable[[Any], Awaitable[Any]], request: Any) -> Any:
         """Whatever the handler raises, only this request fails."""
-        task, token = self._task, CALL.set(self)
+        # Another host that the handler calls directly must not take this caller for its own.
+        task, token, callers_token = self._task, CALL.set(self), CALLER.set(None)
         assert task is not None
         try:
             with self._scope:
@@ -87,12 +89,13 @@ class Call:
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and self._cut and self._alarm is None:
                 task.uncancel()  # that was `_insist`
-            if isinstance(error, GeneratorExit) or task.cancelling():
+            if task.cancelling() or task.get_loop().is_closed():
                 raise
             if self._cut is None:
                 log.exception("A handler of %r raised %s", request.method, type(error).__name__)
         finally:
             CALL.reset(token)
+            CALLER.reset(callers_token)
             self._task = None
             if self._alarm is not None:
                 self._alarm.cancel()
@@ -105,6 +108,36 @@ class Call:
         assert self._task is not None
         self._alarm = None
         self._task.cancel()
+
+
+@contextmanager
+def guard_tasks() -> Iterator[None]:
+    """A `SystemExit` in any task ends asyncio's whole loop, so a tool's own tasks get a guard."""
+    loop = asyncio.get_running_loop()
+    earlier: Any = loop.get_task_factory()
+
+    def make(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+        work = coroutine if CALL.get() is None else _guarded(coroutine)
+        task = (
+            earlier(loop, work, **options) if earlier else asyncio.Task(work, loop=loop, **options)
+        )
+        if work is not coroutine and inspect.iscoroutine(coroutine):
+            task.add_done_callback(lambda _: coroutine.close())  # it may never have begun
+        return task
+
+    loop.set_task_factory(make)
+    try:
+        yield
+    finally:
+        if loop.get_task_factory() is make:
+            loop.set_task_factory(earlier)
+
+
+async def _guarded(coroutine: Awaitable[Any]) -> Any:
+    try:
+        return await coroutine
+    except SystemExit as error:
+        raise RuntimeError("A task of a tool called sys.exit()") from error
 
 
 def explain(reason: ExitReason) -> str:

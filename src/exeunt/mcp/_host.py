@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import signal
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
     contextmanager,
-    suppress,
 )
 from functools import partial
 from typing import Any, Generic, TypeVar, final
@@ -25,7 +23,8 @@ from starlette.types import Receive, Scope, Send
 
 from exeunt import ExitReason, Ref, Spec, StartError, System
 from exeunt.events import Event
-from exeunt.mcp._calls import CALL, CALLER, Call, Caller
+from exeunt.mcp import _stdio
+from exeunt.mcp._calls import CALL, CALLER, Call, Caller, guard_tasks
 from exeunt.mcp._router import SESSION_HEADER, user_of
 from exeunt.mcp._running import Running
 from exeunt.sessions import NoSession, SessionRefused, Sessions
@@ -71,7 +70,6 @@ class Host(Generic[A]):
         self._system = system
         self._running: Running | None = None
         self._subscribers: list[Callable[[Event], object]] = []
-        self._after_lifespan: Callable[[], object] | None = None
         self.app: Starlette = server.streamable_http_app(**http_options)
 
         # The SDK promises neither of the two attributes that are replaced here.
@@ -90,8 +88,8 @@ class Host(Generic[A]):
         call = self._call()
         if call.caller.session is None:
             raise ToolError(
-                "This client's revision of MCP has no sessions. Use handles: "
-                "host.open(), host.get(handle) and host.close(handle)."
+                "This revision of MCP has no sessions. Use handles: get one from this server's "
+                "tool for that, which calls host.open()."
             )
         with _as_tool_error("This session has ended."):
             return call.use(call.caller.session, call.caller.of_sessions)
@@ -142,24 +140,7 @@ class Host(Generic[A]):
 
     def run_stdio(self) -> None:
         """Serve one client on standard input and output, until it closes them or a signal comes."""
-        asyncio.run(self._serve_stdio())
-
-    async def _serve_stdio(self) -> None:
-        loop, serving = asyncio.get_running_loop(), asyncio.current_task()
-        assert serving is not None
-        closing: list[asyncio.Task[None]] = []
-
-        def signalled(number: int) -> None:
-            # Nothing else can end the thread that is waiting for input. A second signal does too.
-            signal.signal(number, signal.SIG_DFL)
-            self._after_lifespan = partial(signal.raise_signal, number)
-            closing.append(loop.create_task(self.shutdown()))
-            closing[-1].add_done_callback(lambda _: loop.call_later(0.05, serving.cancel))
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            with suppress(NotImplementedError, RuntimeError):  # on Windows, or on another thread
-                loop.add_signal_handler(number, signalled, number)
-        await self._server.run_stdio_async()
+        asyncio.run(_stdio.serve(self._manager.app, lambda: self._running))
 
     # The SDK's side.
 
@@ -179,8 +160,6 @@ class Host(Generic[A]):
                         await stack.aclose()
         finally:
             self._running = None
-            if self._after_lifespan is not None:
-                self._after_lifespan()
 
     async def _start(self, stack: AsyncExitStack, state: object) -> Running:
         system = self._system or System()
@@ -189,6 +168,7 @@ class Host(Generic[A]):
         if self._system is None:
             await stack.enter_async_context(system)
         sessions = await stack.enter_async_context(self._make_sessions(system))
+        stack.enter_context(guard_tasks())
         running = Running(self._manager, state, sessions)
         stack.callback(system.subscribe(running.hear))
         stack.push_async_callback(running.end)

@@ -6,6 +6,7 @@ import asyncio
 import secrets
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser, authorization_context
@@ -73,14 +74,14 @@ class Router:
         id = str(caller.session)
         connection = Connection(self._manager, self._state, caller, self._context.copy())
         self._connections[id] = connection
-        connection.task.add_done_callback(lambda _: self._connections.pop(id))
+        connection.task.add_done_callback(partial(self._disconnected, caller))
         CALLER.set(caller)
         opened = False
         try:
             await connection.connected.wait()
             answer = await _held_back(connection, scope, receive)
             if not caller.opening:
-                opened = bool(await self._sessions.open(caller.of_sessions, id=id))
+                opened = await self._open_unless_abandoned(caller, receive)
         except SessionRefused as refusal:
             await _error(503, INTERNAL_ERROR, str(refusal))(scope, receive, send)
             return
@@ -94,6 +95,29 @@ class Router:
             if "headers" in message and not opened:
                 message["headers"] = [h for h in message["headers"] if h[0] != SESSION_HEADER]
             await send(message)
+
+    async def _open_unless_abandoned(self, caller: Caller, receive: Receive) -> bool:
+        """No one would have the id of a session whose client has given up waiting."""
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            opening.cancel()
+
+        opening = asyncio.create_task(self._sessions.open(caller.of_sessions, id=caller.session))
+        watching = asyncio.create_task(watch())
+        try:
+            await asyncio.wait([opening])
+        finally:
+            watching.cancel()
+            opening.cancel()
+        return not opening.cancelled() and bool(opening.result())
+
+    def _disconnected(self, caller: Caller, task: object) -> None:
+        """If the protocol's loop has failed, its session is still open, and of no more use."""
+        del self._connections[id := str(caller.session)]
+        with suppress(NoSession), self._sessions.use(id, caller.of_sessions) as ref:
+            ref.drain(Shutdown("closed"))
 
 
 def user_of(scope: Scope) -> object:

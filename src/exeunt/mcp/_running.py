@@ -36,14 +36,14 @@ class Running:
 
     async def handle(self, request: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
         if self._closing is not None:
-            raise MCPError(INTERNAL_ERROR, explain(Shutdown()))
+            return _refuse(request, explain(Shutdown()))
         caller = CALLER.get() or await self._direct_caller()
         call = Call(self.sessions, caller)
         if caller.session is not None and not caller.opening:
             try:
                 call.use(caller.session, caller.of_sessions)
             except NoSession:
-                raise MCPError(INTERNAL_ERROR, "The session has ended.") from None
+                return _refuse(request, "The session has ended.")
         self._calls.add(call)
         try:
             result = await call.run(call_next, request)
@@ -91,3 +91,8 @@ class Running:
         with suppress(NoSession):
             self.sessions.use(caller.session, caller.of_sessions).__enter__()  # it never expires
         return caller
+
+
+def _refuse(request: Any, why: str) -> None:
+    if request.request_id is not None:  # a notification has no one to tell
+        raise MCPError(INTERNAL_ERROR, why) from None

@@ -1,0 +1,61 @@
+"""What a handoff costs beside one actor's life, and whether a task costs more among many."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from statistics import median
+
+from bench.contenders.exeunt import spawn
+from bench.measure import cpu_seconds, print_table
+from exeunt import System
+from exeunt.swarm import Swarm, Work
+
+ROUNDS = 15
+
+
+async def handoffs(count: int) -> AsyncIterator[None]:
+    async def cooperative(work: Work) -> None:
+        begun.put_nowait(None)
+        await asyncio.Event().wait()
+
+    begun: asyncio.Queue[None] = asyncio.Queue()
+    async with System() as system, Swarm(system, {"it": cooperative}) as swarm:
+        task = await swarm.spawn("team", "it", "")
+        await begun.get()
+        yield
+        for _ in range(count):
+            task = await swarm.handoff(task.id, note="yours")
+            await begun.get()
+        yield
+
+
+async def tasks(count: int) -> AsyncIterator[None]:
+    async def quick(work: Work) -> None:
+        pass
+
+    async with System() as system, Swarm(system, {"it": quick}) as swarm:
+        yield
+        await asyncio.gather(*(swarm.spawn("team", "it", "") for _ in range(count)))
+        assert len(await swarm.collect("team")) == count
+        yield
+
+
+def row(title: str, rounds: list[tuple[float, float]], target: str) -> list[str]:
+    times = (f"{median(one[side] for one in rounds) * 1e6:,.0f} µs" for side in (0, 1))
+    return [title, *times, f"{median(a / b for a, b in rounds):.2f}", target]
+
+
+def main() -> None:
+    def each(workload, count: int) -> float:
+        return cpu_seconds(workload(count)) / count
+
+    lives = [(each(handoffs, 500), each(spawn, 5000)) for _ in range(ROUNDS + 1)][1:]
+    sizes = [(each(tasks, 10_000), each(tasks, 1000)) for _ in range(5)]
+    rows = [
+        row("Handoff / spawn + ask + stop", lives, "< 20"),
+        row("A task among 10,000 / among 1,000", sizes, "flat"),
+    ]
+    print_table(["CPU time", "Exeunt", "Beside", "Ratio", "Target"], rows)
+
+
+if __name__ == "__main__":
+    main()

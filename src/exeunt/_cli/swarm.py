@@ -1,0 +1,127 @@
+"""`exeunt swarm`."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from exeunt import Actor, ShutdownIncomplete, System
+from exeunt._cli import swarm_file
+from exeunt._runtime.text import printable
+from exeunt.store import StoreError
+from exeunt.swarm import Swarm, SwarmError, Task
+
+_REFRESH = 0.1
+_SHORTEST_TOKEN = 16
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")  # for which the SDK checks Host and Origin
+
+_file = click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+
+
+@click.group()
+def swarm() -> None:
+    """Run the agents that FILE, a swarm.toml, configures."""
+
+
+@swarm.command()
+@_file
+@click.argument("agent")
+@click.argument("tasks", nargs=-1, required=True)
+def run(file: Path, agent: str, tasks: tuple[str, ...]) -> None:
+    """Give AGENT each of the TASKS, and show their progress. It exits 1 if one fails."""
+    agents, settings = swarm_file.read(file)
+    settings["store"] = None  # it belongs to `serve`
+    try:
+        finished = asyncio.run(_run(agents, settings, agent, tasks))
+    except (SwarmError, ShutdownIncomplete) as error:
+        raise click.ClickException(printable(str(error))) from None
+    except asyncio.CancelledError:
+        raise click.Abort from None
+    for task in finished:
+        if task.status == "done" and task.result is not None:
+            click.echo(printable(str(task.result).expandtabs()))
+    if failed := sum(task.status not in ("done", "handed_off") for task in finished):
+        raise click.ClickException(f"{failed} of {len(tasks)} tasks did not succeed.")
+
+
+@swarm.command()
+@_file
+@click.option("--http", is_flag=True, help="Serve on HTTP, and not on standard input and output.")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token."
+)
+@click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
+@click.option("--token", envvar="EXEUNT_TOKEN", show_envvar=True, help="Clients' bearer token.")
+def serve(file: Path, http: bool, host: str, port: int, token: str | None) -> None:
+    """Offer the swarm as MCP tools."""
+    if not http and (host, port) != ("127.0.0.1", 8000):
+        raise click.UsageError("--host and --port are for HTTP. Add --http.")
+    if token is not None and len(token) < _SHORTEST_TOKEN:
+        raise click.UsageError(f"The token is too short. Use {_SHORTEST_TOKEN} characters or more.")
+    if token is None and host not in _LOOPBACK:
+        raise click.UsageError("Anyone could run its agents there. Set EXEUNT_TOKEN.")
+    agents, settings = swarm_file.read(file)
+    try:
+        from exeunt.mcp import Host  # first, since its error says what to install
+
+        asyncio.run(_try_store(settings))
+    except (ImportError, StoreError) as error:
+        raise click.ClickException(printable(str(error))) from None
+    from exeunt._cli.swarm_tools import make_server
+
+    server = make_server(partial(_open, agents, settings), list(agents), token if http else None)
+    mcp_host = Host(server, Actor.spec(), host=host)
+    if http:
+        import uvicorn
+
+        uvicorn.run(mcp_host.app, host=host, port=port, timeout_graceful_shutdown=10)
+    else:
+        mcp_host.run_stdio()
+
+
+@asynccontextmanager
+async def _open(agents: Any, settings: dict[str, Any]) -> AsyncIterator[Swarm]:
+    async with System() as system, Swarm(system, agents, **settings) as opened:
+        yield opened
+
+
+async def _try_store(settings: dict[str, Any]) -> None:
+    """So that a store that is wrong or in use is one line, and not a failed lifespan."""
+    if settings.get("store"):
+        async with _open({"none": print}, settings):
+            pass
+
+
+async def _run(agents: Any, settings: Any, agent: str, texts: tuple[str, ...]) -> list[Task]:
+    running = asyncio.current_task()
+    assert running is not None
+    with suppress(NotImplementedError):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    shown: dict[str, str] = {}
+    async with _open(agents, settings) as opened:
+        numbers = {(await opened.spawn("run", agent, t)).id: n for n, t in enumerate(texts, 1)}
+        tasks = await opened.collect("run", 0)
+        while True:
+            for task in tasks:
+                number = numbers.setdefault(task.id, numbers.get(task.predecessor or "", 0))
+                if shown.get(task.id) != (line := _progress(task)):
+                    shown[task.id] = line
+                    click.echo(f"[{number}] {line}", err=True)
+            if all(task.is_final for task in tasks):
+                return sorted(tasks, key=lambda task: numbers[task.id])
+            tasks = await opened.collect("run", _REFRESH)
+
+
+def _progress(task: Task) -> str:
+    attempt = f" (attempt {task.attempts})" * (task.attempts > 1)
+    latest = task.output[-500:].rstrip().rpartition("\n")[2] if task.status == "running" else ""
+    detail = task.error or latest
+    status = task.status.replace("_", " ")
+    return printable(f"{task.agent}: {status}{attempt}{': ' * bool(detail)}{detail}")

@@ -1,0 +1,108 @@
+"""Reads `swarm.toml`. Each mistake is named with its key."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from exeunt import OnProcess, OnThread, System
+from exeunt._cli.target import WrongTarget, find
+from exeunt.charts._errors import hint, printable
+from exeunt.swarm import Agent, Command, Swarm
+
+LARGEST = 2**20
+
+_SETTINGS = ("store", "max_team_size", "max_queue", "max_retries", "max_inbox", "max_message_size")
+_OF_ANY = ("placement", "shutdown_timeout")
+_OF_A_COMMAND = ("input", "retry_on", "cwd", "env")
+_PLACEMENTS = {"thread": OnThread, "process": OnProcess}
+
+
+class BadFile(click.ClickException):
+    exit_code = 2
+
+
+def read(path: Path) -> tuple[dict[str, Agent | Command], dict[str, Any]]:
+    """The agents, and the other arguments of `Swarm`. Paths are relative to the file."""
+    folder = path.resolve().parent
+
+    @contextmanager
+    def at(key: str) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, ImportError, RecursionError, WrongTarget) as error:
+            raise BadFile(printable(f"{path}: {key}{': ' * bool(key)}{error}")) from None
+
+    with at(""):
+        settings = tomllib.loads(_text_of(path))
+    _check_keys(at, "", settings, ("agents", *_SETTINGS))
+    tables = settings.pop("agents", None)
+    with at("agents"):
+        if not (isinstance(tables, dict) and tables):
+            raise ValueError("There is none. Add a table such as [agents.coder].")
+    agents = {name: _agent(at, f"agents.{name}", table, folder) for name, table in tables.items()}
+    store = settings.get("store")
+    if isinstance(store, str) and store.startswith("sqlite:///") and store[10:] != ":memory:":
+        settings["store"] = f"sqlite:///{folder / store[10:]}"
+    for key, value in settings.items():
+        with at(key):
+            Swarm(System(), agents, **{key: value})
+    return agents, settings
+
+
+def _text_of(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(LARGEST + 1)
+    if len(data) > LARGEST:
+        raise ValueError("It is over 1 MiB.")
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _check_keys(at: Any, place: str, table: dict[str, Any], known: tuple[str, ...]) -> None:
+    for key in table:
+        with at(f"{place}.{key}".lstrip(".")):
+            if key not in known:
+                raise ValueError(f"There is no such key here.{hint(key, known)}")
+
+
+def _agent(at: Any, place: str, table: Any, folder: Path) -> Agent | Command:
+    with at(place):
+        if not isinstance(table, dict):
+            raise TypeError(f"It is not a table. Write [{place}].")
+    kind = "function" if "function" in table else "command"
+    _check_keys(at, place, table, (kind, *_OF_ANY, *(_OF_A_COMMAND if kind == "command" else ())))
+    make: Callable[..., Agent | Command] = Agent if kind == "function" else Command
+    with at(f"{place}.{kind}"):
+        if kind not in table:
+            raise ValueError('It is missing. Write command = ["my-agent"], or give a function.')
+        first = _convert(kind, table.pop(kind), folder)
+        make(first)
+    for key in table:
+        with at(f"{place}.{key}"):
+            table[key] = _convert(key, table[key], folder)
+            make(first, **{key: table[key]})
+    return make(first, **table)
+
+
+def _convert(key: str, value: Any, folder: Path) -> Any:
+    if key in ("function", "cwd", "placement") and not isinstance(value, str):
+        raise TypeError("It is not a string. Put it in quotes.")
+    if key == "function":
+        with chdir(folder):
+            return find(value)
+    if key == "cwd":
+        if not (folder / value).is_dir():
+            raise ValueError(f"There is no folder {str(folder / value)!r}.")
+        return folder / value
+    if key == "placement":
+        if value not in _PLACEMENTS:
+            raise ValueError(f"{value!r} is not known. Give 'thread' or 'process'.")
+        return _PLACEMENTS[value]()
+    if key == "command" and isinstance(value, list) and value and "/" in str(value[0]):
+        return [str(folder / value[0]), *value[1:]]
+    return value

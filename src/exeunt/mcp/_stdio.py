@@ -1,0 +1,52 @@
+"""Serves one client on standard input and output."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from mcp.server.stdio import stdio_server
+
+from exeunt.mcp._running import Running
+
+
+async def serve(server: Any, running: Callable[[], Running | None]) -> None:
+    """The end of the input is a close, and a signal is a shutdown. `server` is low-level."""
+    loop = asyncio.get_running_loop()
+    signals: list[int] = []
+    writer, reader = anyio.create_memory_object_stream[Any]()
+    over = asyncio.Event()
+
+    def signalled(number: int) -> None:
+        signal.signal(number, signal.SIG_DFL)  # so a second one ends the process
+        signals.append(number)
+        over.set()
+
+    async def relay(messages: Any) -> None:
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            async for message in messages:
+                await writer.send(message)
+        over.set()
+
+    async def finish() -> None:
+        """The SDK would first wait for every tool, even one that blocks."""
+        await over.wait()
+        if (run := running()) is not None:
+            await (run.shutdown() if signals else run.end())
+        writer.close()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with suppress(NotImplementedError, RuntimeError):  # on Windows, or on another thread
+            loop.add_signal_handler(number, signalled, number)
+    async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as group:
+        group.start_soon(relay, incoming)
+        group.start_soon(finish)
+        await server.run(reader, outgoing, server.create_initialization_options())
+        if signals:
+            await asyncio.sleep(0.05)  # for the last answers to be written
+            signal.raise_signal(signals[0])  # nothing else ends the thread that waits for input
+        group.cancel_scope.cancel()

@@ -1,0 +1,165 @@
+"""Which tasks there are, and which have a slot or a place in line. It does no I/O."""
+
+from __future__ import annotations
+
+import secrets
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from exeunt import Deferred, Ref, Timer
+from exeunt.swarm._task import Limits, Outcome, Status, SwarmError, Tail, Task
+
+MOST_TEAMS = 1000  # that have unfinished tasks
+MOST_FINISHED = 100_000
+
+_READ = [one.name for one in fields(Task)]
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One launch, from before its member exists until that has settled."""
+
+    member: Ref[Any] | None = None
+    outcome: Outcome | None = None
+    stop_for: Literal["handoff", "cancel", "close"] | None = None
+    kill: Timer | None = None
+    stuck: bool = False
+    readers: list[Deferred[str | None]] = field(default_factory=list)  # of its inbox
+    on_exit: Deferred[None] | None = None  # its own request for a handoff
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A handoff under way. Its successor is on no board, so dropping this frees all."""
+
+    successor: Entry
+    answer: Deferred[Task] | None
+    deadline: Timer | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A task, with all that the swarm keeps for it."""
+
+    id: str
+    team: str
+    agent: str
+    text: str
+    number: int
+    seat: int  # its slot or place in line, which passes to a successor
+    status: Status = "pending"
+    result: Any = None
+    error: str | None = None
+    output: Tail = field(default_factory=Tail)
+    attempts: int = 0
+    note: str | None = None
+    predecessor: str | None = None
+    successor: str | None = None
+    previous_output: str = ""
+    inbox: tuple[str, ...] = ()
+    lingers: float = 0  # seconds for which its run can outlive the swarm's hold on the store
+    stuck_in: list[Any] | None = None  # the computer and process where it outlived its swarm
+    run: Run | None = None
+    claim: Claim | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.status not in ("pending", "running")
+
+    def read(self) -> Task:
+        values = [getattr(self, name) for name in _READ]
+        values[_READ.index("output")] = str(self.output)
+        return Task(*values)
+
+
+@dataclass(slots=True, eq=False)
+class Team:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    slots: set[int] = field(default_factory=set)
+    queue: OrderedDict[int, Entry] = field(default_factory=OrderedDict)
+    unfinished: int = 0
+
+
+class Board:
+    def __init__(self, limits: Limits) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.teams: dict[str, Team] = {}
+        self.orphans: dict[str, Entry] = {}  # unfinished, and from an earlier swarm
+        self._limits = limits
+        self._finished: deque[Entry] = deque()
+        self._busy_teams = 0
+        self._number = 0
+
+    def find(self, id: str) -> Entry:
+        if not isinstance(id, str) or id not in self.entries:
+            raise SwarmError(f"There is no task {id!r:.100}. Use the id that spawn gave.")
+        return self.entries[id]
+
+    def draft(self, team: str, agent: str, text: str, seat: int | None = None) -> Entry:
+        self._number += 1
+        return Entry(secrets.token_hex(8), team, agent, text, self._number, seat or self._number)
+
+    def has_slot(self, name: str) -> bool:
+        team = self.teams.get(name)
+        return team is None or len(team.slots) < self._limits.max_team_size
+
+    def admits_at_once(self, name: str) -> bool:
+        """Whether a new task gets a slot. Raises if it cannot even queue."""
+        team = self.teams.get(name) or Team()
+        if not team.unfinished and self._busy_teams >= MOST_TEAMS:
+            raise SwarmError(f"{MOST_TEAMS:,} teams are at work already. Use one of those.")
+        at_once = self.has_slot(name) and not team.queue
+        if not at_once and len(team.queue) >= self._limits.max_queue:
+            raise SwarmError(f"{len(team.queue):,} tasks are queued in {name!r}. Try again later.")
+        return at_once
+
+    def add(self, entry: Entry) -> None:
+        team = self.teams.get(entry.team) or self.teams.setdefault(entry.team, Team())
+        self.entries[entry.id] = team.entries[entry.id] = entry
+        self._number = max(self._number, entry.number)
+        if entry.is_final:
+            self._finished.append(entry)
+        else:
+            self._busy_teams += not team.unfinished
+            team.unfinished += 1
+
+    def seat(self, entry: Entry) -> None:
+        """Give it the slot or the place in line that its status calls for."""
+        team = self.teams[entry.team]
+        if entry.status == "running":
+            team.queue.pop(entry.seat, None)
+            team.slots.add(entry.seat)
+        else:
+            team.queue[entry.seat] = entry
+
+    def unseat(self, entry: Entry) -> None:
+        team = self.teams[entry.team]
+        team.queue.pop(entry.seat, None)
+        team.slots.discard(entry.seat)
+
+    def next_in_line(self, name: str) -> Entry | None:
+        team = self.teams.get(name)
+        return next(iter(team.queue.values()), None) if team and self.has_slot(name) else None
+
+    def retire(self, entry: Entry) -> Entry | None:
+        """It has become final. Returns the oldest finished task, if that is now forgotten."""
+        team = self.teams[entry.team]
+        team.unfinished -= 1
+        self._busy_teams -= not team.unfinished
+        self.orphans.pop(entry.id, None)
+        self._finished.append(entry)
+        if len(self._finished) <= MOST_FINISHED:
+            return None
+        oldest = self._finished.popleft()
+        del self.entries[oldest.id], self.teams[oldest.team].entries[oldest.id]
+        if not self.teams[oldest.team].entries:
+            del self.teams[oldest.team]
+        return oldest
+
+    def heir(self, id: str) -> Entry | None:
+        """The task that this one has become, through any number of handoffs."""
+        entry = self.entries.get(id)
+        while entry is not None and entry.successor is not None:
+            entry = self.entries.get(entry.successor)
+        return entry

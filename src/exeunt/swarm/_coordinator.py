@@ -1,0 +1,271 @@
+"""The one actor that changes the board. A turn waits for the store, but never for a member."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from exeunt import Actor, ActorStuck, Deferred, Exit, ExitReason, Timer, raises
+from exeunt.swarm._agents import Agent, Command
+from exeunt.swarm._board import Board, Entry, Run
+from exeunt.swarm._handoffs import Handoffs
+from exeunt.swarm._ledger import Ledger, here, may_still_run
+from exeunt.swarm._runs import Runs
+from exeunt.swarm._task import (
+    LONGEST_NAME,
+    LONGEST_TEXT,
+    HandoffError,
+    Limits,
+    Outcome,
+    SwarmError,
+    Task,
+    check_text,
+)
+
+log = logging.getLogger("exeunt")
+
+MOST_SCHEDULES = 1000
+
+
+@dataclass
+class _Schedule:
+    timer: Timer
+    last: str
+
+
+class Coordinator(Actor):
+    trap_exit = True  # a member's crash fails its task, and nothing else
+    ask_timeout = None
+
+    def __init__(
+        self, agents: Mapping[str, Agent | Command], limits: Limits, board: Board, ledger: Ledger
+    ) -> None:
+        self._agents, self._limits, self._board, self._ledger = agents, limits, board, ledger
+        self._schedules: dict[str, _Schedule] = {}
+        self._closed: Deferred[None] | None = None
+
+    def on_start(self) -> None:
+        self._runs = Runs(self.ctx, self._agents, self._limits, self._board, self._ledger)
+        self._runs.changed = self._close_if_quiet
+        self._handoffs = Handoffs(self._runs)
+        if self._ledger.is_kept:
+            self.ctx.start_job(self._ledger.keep(self._lose_store))
+
+    def on_exit_signal(self, signal: Exit, /) -> None:
+        run = self._runs.members.pop(signal.source, None) if signal.source else None
+        if run is not None and run.on_exit is not None:
+            run.on_exit.reply(None)
+
+    async def on_stop(self, reason: ExitReason, /) -> None:
+        """After `close` only stuck members are left. Others are, if the system ends first."""
+        self._begin_closing()
+        live = self._runs.live
+        for run in live.values():
+            if run.member is not None and not run.stuck:
+                run.member.kill()
+        for run in live.values():
+            try:
+                if run.member is not None and not run.stuck:
+                    await run.member.wait_settled()
+            except ActorStuck:
+                run.stuck = True
+        stuck = [entry for entry, run in live.items() if run.stuck]
+        for entry in stuck:
+            entry.stuck_in = here()
+        await self._ledger.note(*stuck)
+
+    # For the swarm.
+
+    @raises(SwarmError)
+    async def spawn(self, team: str, agent: str, text: str) -> Task:
+        self._check_open()
+        check_text("The team's name", team, LONGEST_NAME)
+        check_text("The task", text, LONGEST_TEXT)
+        self._runs.agent(agent)._check(text, None)
+        at_once = self._board.admits_at_once(team)
+        entry = self._board.draft(team, agent, text)
+        await self._ledger.write((entry, self._runs.as_running(entry) if at_once else {}))
+        self._board.add(entry)
+        self._runs.place(entry)
+        return entry.read()
+
+    @raises(SwarmError)
+    def status(self, id: str) -> Task:
+        return self._board.find(id).read()
+
+    @raises(SwarmError)
+    def collect(self, team: str, timeout: float | None) -> Deferred[list[Task]]:
+        check_text("The team's name", team, LONGEST_NAME)
+        return self._runs.waiters.for_team(team, timeout)
+
+    @raises(SwarmError)
+    async def handoff(
+        self, id: str, to: str | None, note: str | None, timeout: float
+    ) -> Deferred[Task]:
+        answer = self.ctx.defer()
+        await self._handoffs.begin(id, to, note, timeout, answer)
+        return answer
+
+    @raises(SwarmError)
+    async def cancel(self, id: str, timeout: float | None) -> Deferred[Task]:
+        entry = self._board.find(id)
+        self._handoffs.abort(entry, "it was cancelled.")
+        if entry.run is not None:
+            self._runs.stop(entry, "cancel")
+        elif not entry.is_final:
+            await self._runs.finish(entry, "cancelled")
+        return self._runs.waiters.for_task(entry, timeout)
+
+    @raises(SwarmError)
+    async def send(self, id: str, text: str) -> None:
+        entry = self._board.find(id)
+        check_text("The message", text, self._limits.max_message_size)
+        if entry.is_final:
+            advice = f" Send it to its successor, {entry.successor}." * bool(entry.successor)
+            raise SwarmError(f"The task {id} has finished.{advice}")
+        while entry.run is not None and entry.run.readers:
+            if entry.run.readers.pop(0).reply(text):
+                return
+        if len(entry.inbox) >= self._limits.max_inbox:
+            raise SwarmError(f"The inbox of {id} is full. Try again once it has read some.")
+        await self._ledger.write((entry, {"inbox": (*entry.inbox, text)}))
+
+    @raises(SwarmError)
+    def inbox(self, id: str) -> list[str]:
+        return list(self._board.find(id).inbox)
+
+    @raises(SwarmError)
+    async def schedule(self, team: str, agent: str, text: str, every: float) -> str:
+        if len(self._schedules) >= MOST_SCHEDULES:
+            raise SwarmError(f"There are {MOST_SCHEDULES:,} schedules already. End one.")
+        first, id = await self.spawn(team, agent, text), f"every-{secrets.token_hex(8)}"
+        timer = self.ctx.tell_every(every, self._tick, id, team, agent, text)
+        self._schedules[id] = _Schedule(timer, first.id)
+        return id
+
+    @raises(SwarmError)
+    def unschedule(self, id: str) -> None:
+        if not isinstance(id, str) or id not in self._schedules:
+            raise SwarmError(f"There is no schedule {id!r:.100}. Use the id that schedule gave.")
+        self._schedules.pop(id).timer.cancel()
+
+    def adopt_orphans(self) -> Deferred[list[Task]]:
+        answer = self.ctx.defer()
+        lingers = [e.lingers for e in self._board.orphans.values() if e.status == "running"]
+        due = self._ledger.opened_at + max(lingers) if lingers else 0
+        self.ctx.tell_after(max(0, due - asyncio.get_running_loop().time()), self._adopt, answer)
+        return answer
+
+    async def close(self) -> Deferred[None]:
+        """It goes on hearing its members until each has settled or is stuck."""
+        closed = self._closed = self._closed or self.ctx.defer()
+        self._begin_closing()
+        for entry in list(self._runs.live):
+            self._runs.stop(entry, "close")
+        if not self._ledger.is_kept:
+            for entry in [e for team in self._board.teams.values() for e in team.queue.values()]:
+                await self._runs.finish(entry, "cancelled")
+        self._close_if_quiet()
+        return closed
+
+    # For members. One whose run is over may still have left a task or a thread behind.
+
+    def emitted(self, id: str, attempt: int, text: str) -> None:
+        if self._run_of(id, attempt):
+            self._board.entries[id].output.add(text)
+
+    def finished(self, id: str, attempt: int, outcome: Outcome) -> None:
+        """What an agent returns because it was cancelled is no result."""
+        if (run := self._run_of(id, attempt)) and run.stop_for in (None, "handoff"):
+            run.outcome = self._ledger.storable(outcome)
+
+    async def receive(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]:
+        answer, run = self.ctx.defer(), self._run_of(id, attempt)
+        if run is None or run.stop_for is not None:
+            answer.reply(None)
+        elif (entry := self._board.entries[id]).inbox:
+            if answer.reply(entry.inbox[0]):
+                entry.inbox = entry.inbox[1:]
+                await self._ledger.note(entry)
+        elif wait:
+            run.readers.append(answer)
+            answer.on_abandon(partial(_discard, run.readers, answer))
+        else:
+            answer.reply(None)
+        return answer
+
+    @raises(SwarmError)
+    async def hand_over(
+        self, id: str, attempt: int, to: str | None, note: str | None, timeout: float
+    ) -> Deferred[None]:
+        """Answered at the member's exit, since the commit waits for the very code that asks."""
+        if (run := self._run_of(id, attempt)) is None:
+            raise HandoffError(f"This run of the task {id} is over, so it can hand off nothing.")
+        await self._handoffs.begin(id, to, note, timeout, None)
+        answer = run.on_exit = self.ctx.defer()
+        if run.member not in self._runs.members:
+            answer.reply(None)
+        return answer
+
+    def _run_of(self, id: str, attempt: int) -> Run | None:
+        entry = self._board.entries.get(id)
+        return entry.run if entry is not None and entry.attempts == attempt else None
+
+    def _check_open(self) -> None:
+        if self._runs.closing:
+            raise SwarmError("The swarm is closing.")
+
+    async def _tick(self, id: str, team: str, agent: str, text: str) -> None:
+        schedule = self._schedules[id]
+        last = self._board.heir(schedule.last)
+        if last is None or last.is_final:
+            try:
+                schedule.last = (await self.spawn(team, agent, text)).id
+            except SwarmError as refusal:
+                log.warning("The schedule %s has skipped a run: %s", id, refusal)
+
+    async def _adopt(self, answer: Deferred[list[Task]]) -> None:
+        orphans = [] if self._runs.closing else list(self._board.orphans.values())
+        adopted: list[Entry] = []
+        for entry in sorted(orphans, key=lambda entry: entry.seat):
+            if may_still_run(entry) or entry.agent not in self._agents:
+                log.warning("The task %s may still be running, or its agent is unknown", entry.id)
+                continue
+            del self._board.orphans[entry.id]
+            entry.status, entry.stuck_in = "pending", None
+            entry.previous_output = str(entry.output) or entry.previous_output
+            self._runs.place(entry)
+            adopted.append(entry)
+        for team in dict.fromkeys(entry.team for entry in adopted):
+            await self._runs.fill(team)
+        answer.reply([entry.read() for entry in adopted])
+
+    def _begin_closing(self) -> None:
+        self._runs.closing = True
+        while self._schedules:
+            self._schedules.popitem()[1].timer.cancel()
+        for entry in self._runs.live:
+            self._handoffs.abort(entry, "the swarm is closing.")
+
+    def _close_if_quiet(self) -> None:
+        if self._closed is not None and all(run.stuck for run in self._runs.live.values()):
+            self._runs.waiters.release_all()
+            self._closed.reply(None)
+
+    def _lose_store(self) -> None:
+        """No turn is waited for, since one may be waiting on that very store."""
+        log.error("The swarm has lost its hold on its store, so it is ending every task")
+        for run in self._runs.live.values():
+            if run.member is not None:
+                run.member.kill()
+        self.ctx.ref.kill()
+
+
+def _discard(items: list[Any], item: object) -> None:
+    if item in items:
+        items.remove(item)

@@ -1,0 +1,171 @@
+"""Launches members, stops them, and decides what a run's end makes of its task."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+from exeunt import ActorStuck, Context, Job, Ref, Shutdown, StartError
+from exeunt.swarm._agents import Agent, Command
+from exeunt.swarm._board import Board, Entry, Run
+from exeunt.swarm._ledger import Ledger
+from exeunt.swarm._member import Member
+from exeunt.swarm._task import Limits, Outcome, Status, SwarmError, Tail
+from exeunt.swarm._waiters import Waiters
+from exeunt.swarm._work import Assignment
+
+_AFTER_A_STORE_ERROR = 1.0
+
+
+class Runs:
+    """A task has at most one run, and loses it only when that run's member has settled."""
+
+    def __init__(
+        self,
+        ctx: Context[Any],
+        agents: Mapping[str, Agent | Command],
+        limits: Limits,
+        board: Board,
+        ledger: Ledger,
+    ) -> None:
+        self.ctx, self.agents, self.limits = ctx, agents, limits
+        self.board, self.ledger = board, ledger
+        self.waiters = Waiters(ctx, board)
+        self.live: dict[Entry, Run] = {}
+        self.members: dict[Ref[Any], Run] = {}  # until their exits are heard of
+        self.closing = False
+        self.settled: Callable[[Entry, Run], Awaitable[None]] = self.conclude
+        self.changed: Callable[[], object] = tuple
+        self._refilling: set[str] = set()
+
+    def agent(self, name: object) -> Agent | Command:
+        if not isinstance(name, str) or name not in self.agents:
+            raise SwarmError(f"There is no agent {name!r:.100}. Use one of {list(self.agents)}.")
+        return self.agents[name]
+
+    def as_running(self, entry: Entry) -> dict[str, Any]:
+        """The changes that must be in the store before a member is launched."""
+        lingers = self.ledger.lingers(self.agents[entry.agent])
+        attempts = entry.attempts + 1
+        return {"status": "running", "attempts": attempts, "lingers": lingers, "output": Tail()}
+
+    def place(self, entry: Entry) -> None:
+        """Launch a task that has been stored as running, or else queue it."""
+        self.board.seat(entry)
+        if entry.status != "running":
+            return
+        assert entry.run is None, "a run is never replaced while it is unfinished"
+        entry.run = self.live[entry] = run = Run()
+        agent, desk = self.agents[entry.agent], self.ctx.ref
+        assignment = Assignment(
+            desk, entry.id, entry.attempts, entry.text, entry.note, entry.previous_output
+        )
+        spec = Member.spec(agent, assignment).options(
+            placement=agent.placement, shutdown_timeout=agent.shutdown_timeout
+        )
+        self.ctx.start_job(self._spawn(spec), partial(self._launched, entry, run))
+
+    async def fill(self, team: str) -> None:
+        while not self.closing and (entry := self.board.next_in_line(team)):
+            try:
+                await self.ledger.write((entry, self.as_running(entry)))
+            except SwarmError:
+                if team not in self._refilling:
+                    self._refilling.add(team)
+                    self.ctx.tell_after(_AFTER_A_STORE_ERROR, self._refill, team)
+                return
+            self.place(entry)
+
+    def stop(self, entry: Entry, why: Literal["handoff", "cancel", "close"]) -> None:
+        """A member that is still being launched is stopped before it begins."""
+        run = entry.run
+        assert run is not None
+        if run.stop_for != "cancel":
+            run.stop_for = why
+        if run.member is not None and run.kill is None:
+            run.member.stop(Shutdown(why))
+            timeout = self.agents[entry.agent].shutdown_timeout
+            run.kill = self.ctx.tell_after(timeout, _kill, run.member)
+        while run.readers:
+            run.readers.pop().reply(None)
+
+    async def conclude(self, entry: Entry, run: Run) -> None:
+        outcome = run.outcome
+        if outcome is None and run.stop_for == "close" and self.ledger.is_kept:
+            entry.status, entry.lingers = "pending", 0  # for a later swarm to adopt
+            self.board.unseat(entry)
+            await self.ledger.note(entry)
+        elif outcome is None and run.stop_for is not None:
+            await self.finish(entry, "cancelled")
+        elif outcome is None:
+            await self.finish(entry, "failed", error=run.member and run.member.explain())
+        elif outcome.error is None:
+            await self.finish(entry, "done", result=outcome.result)
+        elif outcome.retryable and not run.stop_for and entry.attempts <= self.limits.max_retries:
+            entry.attempts, entry.output = entry.attempts + 1, Tail()
+            await self.ledger.note(entry)
+            self.place(entry)
+        else:
+            await self.finish(entry, "failed", error=outcome.error)
+
+    async def finish(
+        self, entry: Entry, status: Status, *, result: object = None, error: Any = None
+    ) -> None:
+        entry.status, entry.result, entry.error = status, result, error
+        self.board.unseat(entry)
+        await self.ledger.note(entry, self.board.retire(entry))
+        self.waiters.finished(entry)
+        await self.fill(entry.team)
+
+    async def _refill(self, team: str) -> None:
+        self._refilling.remove(team)
+        await self.fill(team)
+
+    async def _spawn(self, spec: Any) -> Ref[Member]:
+        member: Ref[Member] = await self.ctx.spawn(spec)
+        return member
+
+    async def _launched(self, entry: Entry, run: Run, job: Job[Ref[Member]]) -> None:
+        try:
+            member = run.member = job.result()
+        except (StartError, ActorStuck, OSError, RuntimeError) as error:
+            run.outcome = Outcome(None, f"It could not be launched: {error}")
+            await self._ended(entry, run)
+            return
+        if member.is_alive:
+            self.members[member] = run
+        if run.stop_for is None:
+            member.tell(Member.begin)
+        else:
+            self.stop(entry, run.stop_for)
+        self.ctx.start_job(self._await_settling(run), partial(self._ended, entry, run))
+
+    async def _await_settling(self, run: Run) -> None:
+        assert run.member is not None
+        while True:
+            try:
+                await run.member.wait_settled()
+            except ActorStuck:
+                run.stuck = True
+                self.ctx.tell_after(0, self.changed)
+            else:
+                return
+
+    async def _ended(self, entry: Entry, run: Run, job: Job[None] | None = None) -> None:
+        if job is not None:
+            job.result()
+        if run.kill is not None:
+            run.kill.cancel()
+        while run.readers:
+            run.readers.pop().reply(None)
+        entry.run = None
+        del self.live[entry]
+        await self.settled(entry, run)
+        self.changed()
+
+
+def _kill(member: Ref[Any]) -> None:
+    """One that is dead already is releasing, which the runtime keeps to its own deadlines."""
+    if member.is_alive:
+        member.kill()

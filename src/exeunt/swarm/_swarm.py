@@ -1,0 +1,151 @@
+"""A swarm, as its users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Self, final
+
+from exeunt import ActorStopped, Ref, Shutdown, System
+from exeunt.store import Store
+from exeunt.swarm._agents import Agent, Command
+from exeunt.swarm._board import Board
+from exeunt.swarm._coordinator import Coordinator
+from exeunt.swarm._ledger import Ledger
+from exeunt.swarm._task import HandoffError, Limits, SwarmError, Task, check_seconds
+from exeunt.swarm._work import Work
+
+_NAME = "exeunt.swarm"
+
+
+@final
+class Swarm:
+    """`async with Swarm(system, agents) as swarm`. What it refuses raises `SwarmError`.
+
+    Args:
+        agents: By name: each an async function, a blocking one, an `Agent` or a `Command`.
+        max_team_size: How many of one team's tasks run at once. Up to `max_queue` more wait.
+        max_retries: How often a task is launched again after `Retryable`.
+        max_inbox: How many unread messages a task may have.
+        max_message_size: The most characters in a message or a note.
+        store: A store's URL, in which tasks and inboxes survive a crash.
+    """
+
+    def __init__(
+        self,
+        system: System,
+        agents: Mapping[str, Callable[[Work], object] | Agent | Command],
+        *,
+        max_team_size: int = 4,
+        max_queue: int = 10_000,
+        max_retries: int = 2,
+        max_inbox: int = 100,
+        max_message_size: int = 10_000,
+        store: str | None = None,
+    ) -> None:
+        if not (isinstance(agents, Mapping) and agents and {type(n) for n in agents} == {str}):
+            raise TypeError("agents is not a dict of agents by name. Write {'coder': function}.")
+        self._system = system
+        self._agents = {
+            name: agent if isinstance(agent, Agent | Command) else Agent(agent)
+            for name, agent in agents.items()
+        }
+        self._limits = Limits(max_team_size, max_queue, max_retries, max_inbox, max_message_size)
+        self._store = None if store is None else Store(store)
+        self._remote = store is not None and not store.startswith("sqlite:")
+        self._coordinator: Ref[Coordinator] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._coordinator is not None:
+            raise RuntimeError("A swarm can be entered only once. Make a new one.")
+        board = Board(self._limits)
+        async with AsyncExitStack() as stack:
+            ledger = Ledger(board)
+            if self._store is not None:
+                await stack.enter_async_context(self._store)
+                ledger = Ledger(board, self._store.stream(_NAME, _NAME), self._remote)
+                await ledger.load()
+            spec = Coordinator.spec(self._agents, self._limits, board, ledger)
+            self._coordinator = await self._system.spawn(spec.options(shutdown_timeout=None))
+            stack.push_async_callback(_close, self._coordinator)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, kind: object, error: object, trace: object) -> None:
+        await self._stack.aclose()
+
+    async def spawn(self, team: str, agent: str, text: str) -> Task:
+        """Give `agent` a task. If the team is full, it is queued."""
+        task: Task = await self._ask(Coordinator.spawn, team, agent, text)
+        return task
+
+    async def status(self, id: str) -> Task:
+        task: Task = await self._ask(Coordinator.status, id)
+        return task
+
+    async def handoff(
+        self, id: str, to: str | None = None, note: str | None = None, timeout: float = 30
+    ) -> Task:
+        """Stop a task's agent, and once that has settled give the task to `to`, as a new one.
+
+        Returns the successor. After `HandoffError` there is none. Giving up on it aborts nothing.
+        """
+        check_seconds("timeout", timeout)
+        task: Task = await self._ask(Coordinator.handoff, id, to, note, timeout, error=HandoffError)
+        return task
+
+    async def cancel(self, id: str, timeout: float | None = 30) -> Task:
+        """Stop a task. It is returned once its agent has settled, or at the timeout as it is."""
+        task: Task = await self._ask(Coordinator.cancel, id, _checked(timeout))
+        return task
+
+    async def collect(self, team: str, timeout: float | None = None) -> list[Task]:
+        """A team's tasks, oldest first, once all are final; or at the timeout as they are."""
+        tasks: list[Task] = await self._ask(Coordinator.collect, team, _checked(timeout))
+        return tasks
+
+    async def send(self, id: str, text: str) -> None:
+        """Put a message into an unfinished task's inbox."""
+        await self._ask(Coordinator.send, id, text)
+
+    async def inbox(self, id: str) -> list[str]:
+        """The messages that a task has not read. They stay there."""
+        messages: list[str] = await self._ask(Coordinator.inbox, id)
+        return messages
+
+    async def schedule(self, team: str, agent: str, text: str, every: float) -> str:
+        """Spawn a task now and every so many seconds, but not while the last is unfinished."""
+        check_seconds("every", every, least=0.001)
+        id: str = await self._ask(Coordinator.schedule, team, agent, text, every)
+        return id
+
+    async def unschedule(self, id: str) -> None:
+        """End a schedule. A task that it has spawned goes on."""
+        await self._ask(Coordinator.unschedule, id)
+
+    async def adopt_orphans(self) -> list[Task]:
+        """Take up the unfinished tasks in the store, once their old members must be dead."""
+        tasks: list[Task] = await self._ask(Coordinator.adopt_orphans)
+        return tasks
+
+    async def _ask(self, method: Any, *args: object, error: type[SwarmError] = SwarmError) -> Any:
+        if self._coordinator is None:
+            raise error("The swarm is not open. Use it inside its `async with`.")
+        try:
+            return await self._coordinator.ask(method, *args)
+        except ActorStopped as stopped:
+            raise error("The swarm has closed.") from stopped
+
+
+async def _close(coordinator: Ref[Coordinator]) -> None:
+    try:
+        with suppress(ActorStopped):
+            await coordinator.ask(Coordinator.close)
+    finally:
+        await coordinator.drain(Shutdown())
+
+
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None:
+        check_seconds("timeout", timeout)
+    return timeout

@@ -1,0 +1,101 @@
+"""A task, how a run of it can end, and the limits on both."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, fields
+from math import inf
+from typing import Any, Literal, NamedTuple
+
+Status = Literal["pending", "running", "done", "failed", "cancelled", "handed_off"]
+
+LONGEST_NAME = 200
+LONGEST_TEXT = 100_000
+LONGEST_OUTPUT = 250_000
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A task as it was when it was read. `output` is what its latest run has emitted."""
+
+    id: str
+    team: str
+    agent: str
+    text: str
+    status: Status
+    result: Any = None
+    error: str | None = None
+    output: str = ""
+    attempts: int = 0
+    note: str | None = None
+    predecessor: str | None = None
+    successor: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.status not in ("pending", "running")
+
+
+class SwarmError(Exception):
+    """The swarm has refused, and nothing has changed."""
+
+
+class HandoffError(SwarmError):
+    """There is no successor. The message says what has become of the source."""
+
+
+class Retryable(Exception):
+    """Raised by an agent, to have its task launched again."""
+
+
+class Outcome(NamedTuple):
+    result: Any = None
+    error: str | None = None
+    retryable: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_team_size: int
+    max_queue: int
+    max_retries: int
+    max_inbox: int
+    max_message_size: int
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self)):
+            value, least = getattr(self, name), int(name == "max_team_size")
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name}={value!r} is not a count. Give {least} or more.")
+
+
+class Tail:
+    """The end of some output."""
+
+    __slots__ = ("_chunks", "_size")
+
+    def __init__(self, text: str = "") -> None:
+        self._chunks = deque([text]) if text else None
+        self._size = len(text)
+
+    def add(self, text: str) -> None:
+        chunks = self._chunks = self._chunks or deque()
+        chunks.append(text := text[-LONGEST_OUTPUT:])
+        self._size += len(text)
+        while self._size - len(chunks[0]) >= LONGEST_OUTPUT:
+            self._size -= len(chunks.popleft())
+
+    def __str__(self) -> str:
+        return "".join(self._chunks or ())[-LONGEST_OUTPUT:]
+
+
+def check_text(what: str, text: object, longest: int) -> None:
+    if not isinstance(text, str):
+        raise SwarmError(f"{what} is {type(text).__name__}. Give a string.")
+    if len(text) > longest:
+        raise SwarmError(f"{what} has {len(text):,} characters. The limit is {longest:,}.")
+
+
+def check_seconds(name: str, value: Any, least: float = 0) -> None:
+    if type(value) not in (int, float) or not least <= value < inf:
+        raise ValueError(f"{name}={value!r:.100} is not seconds. Give {least:g} or more.")

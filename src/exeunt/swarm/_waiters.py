@@ -1,0 +1,73 @@
+"""Those who wait for a task, or for a whole team, to be finished."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from exeunt import Context, Deferred, Timer
+from exeunt.swarm._board import Board, Entry
+from exeunt.swarm._task import Task
+
+T = TypeVar("T")
+
+
+class Waiters:
+    """At its timeout, or when the swarm closes, a waiter gets things as they are."""
+
+    def __init__(self, ctx: Context[Any], board: Board) -> None:
+        self._ctx = ctx
+        self._board = board
+        self._waiting: dict[
+            object, dict[Deferred[Any], tuple[Callable[[], Any], Timer | None]]
+        ] = {}
+
+    def for_task(self, entry: Entry, timeout: float | None) -> Deferred[Task]:
+        return self._wait(entry, entry.read, entry.is_final, timeout)
+
+    def for_team(self, name: str, timeout: float | None) -> Deferred[list[Task]]:
+        return self._wait(name, partial(self._read_team, name), self._is_idle(name), timeout)
+
+    def finished(self, entry: Entry) -> None:
+        self._release(entry)
+        if self._is_idle(entry.team):
+            self._release(entry.team)
+
+    def release_all(self) -> None:
+        for key in list(self._waiting):
+            self._release(key)
+
+    def _is_idle(self, name: str) -> bool:
+        team = self._board.teams.get(name)
+        return team is None or not team.unfinished
+
+    def _read_team(self, name: str) -> list[Task]:
+        team = self._board.teams.get(name)
+        return [entry.read() for entry in team.entries.values()] if team else []
+
+    def _wait(
+        self, key: object, read: Callable[[], T], ready: bool, timeout: float | None
+    ) -> Deferred[T]:
+        answer: Deferred[T] = self._ctx.defer()
+        if ready or timeout == 0:
+            answer.reply(read())
+            return answer
+        give = partial(self._answer, key, answer)
+        timer = None if timeout is None else self._ctx.tell_after(timeout, give)
+        self._waiting.setdefault(key, {})[answer] = read, timer
+        answer.on_abandon(give)
+        return answer
+
+    def _release(self, key: object) -> None:
+        for answer in list(self._waiting.get(key, ())):
+            self._answer(key, answer)
+
+    def _answer(self, key: object, answer: Deferred[Any]) -> None:
+        if answer in self._waiting.get(key, ()):
+            read, timer = self._waiting[key].pop(answer)
+            if not self._waiting[key]:
+                del self._waiting[key]
+            if timer is not None:
+                timer.cancel()
+            answer.reply(read())

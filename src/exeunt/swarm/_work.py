@@ -1,0 +1,83 @@
+"""What an agent's function is given."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol, final
+
+from exeunt import Context, Deferred, Ref, Reply
+from exeunt.swarm._task import Outcome, check_seconds
+
+
+class Desk(Protocol):
+    """The coordinator, as a member sees it."""
+
+    def emitted(self, id: str, attempt: int, text: str) -> None: ...
+    def finished(self, id: str, attempt: int, outcome: Outcome) -> None: ...
+    def receive(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]: ...
+    def hand_over(
+        self, id: str, attempt: int, to: str | None, note: str | None, timeout: float
+    ) -> Deferred[None]: ...
+
+
+class Assignment(NamedTuple):
+    desk: Ref[Any]
+    id: str
+    attempt: int
+    text: str
+    note: str | None
+    previous_output: str
+
+
+@final
+class Inbox:
+    """The messages that were sent to a task. Those that it leaves go to its successor."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+
+    def get(self, *, wait: bool = True) -> Reply[str | None]:
+        """The next message. `None` once asked to stop, or with `wait=False` if there is none."""
+        desk, id, attempt, *_ = self._assignment
+        return desk.ask(Desk.receive, id, attempt, wait)
+
+
+@final
+class Work:
+    """One run of one task. A blocking function waits for a `Reply` with `.result()`.
+
+    Attributes:
+        task: The task's text.
+        note: From the handoff that made this task, if any.
+        previous_output: What the source of that handoff had emitted.
+        ctx: The member's. No successor starts until all that was started through it has ended.
+    """
+
+    def __init__(self, assignment: Assignment, ctx: Context[Any]) -> None:
+        self.id = assignment.id
+        self.attempt = assignment.attempt
+        self.task = assignment.text
+        self.note = assignment.note
+        self.previous_output = assignment.previous_output
+        self.inbox = Inbox(assignment)
+        self.ctx = ctx
+        self._desk = assignment.desk
+        self._stopping = False
+
+    @property
+    def stopping(self) -> bool:
+        """Whether it has been asked to stop. A blocking function must look, and then return."""
+        return self._stopping or not self.ctx.ref.is_alive
+
+    def emit(self, text: str) -> None:
+        """Add to the task's partial output. Safe on any thread."""
+        if not isinstance(text, str):
+            raise TypeError(f"emit() takes a string, not {type(text).__name__}.")
+        if text:
+            self._desk.tell(Desk.emitted, self.id, self.attempt, text)
+
+    def handoff(
+        self, to: str | None = None, note: str | None = None, timeout: float = 30
+    ) -> Reply[None]:
+        """Hand this task on. Unless that is refused with `HandoffError`, this run is stopped."""
+        check_seconds("timeout", timeout)
+        return self._desk.ask(Desk.hand_over, self.id, self.attempt, to, note, timeout)
