@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check verify verify-deep conformance bench clean
+.PHONY: demo test check verify verify-deep conformance soak installs bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
@@ -31,6 +31,12 @@ verify-deep: $(VENV)/.dev
 conformance: $(VENV)/.dev
 	npm install --silent --prefix $(VENV) @modelcontextprotocol/conformance@0.2.0-alpha.12
 	$(BIN)/python -m tests.conformance.mcp_suite $(VENV)/node_modules/.bin/conformance
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.soak
+
+installs: $(VENV)/.exeunt
+	$(BIN)/python -m tests.installs
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.speed

@@ -33,8 +33,8 @@ GUARDS = [
     ("queued_launch_cannot_take", "to, entry.text, entry.seat)", "to, entry.text)"),
     (
         "launch_under_way",
-        "if run.stop_for is None:\n            member",
-        "if True:\n            member",
+        "if run.stop_for is None:\n            run.begun",
+        "if True:\n            run.begun",
     ),
     ("queued_source", "            if entry.run is None:\n", "            if False:\n"),
     ("unrelated_launch", STOP, f"{WAIT}\n        {STOP}"),

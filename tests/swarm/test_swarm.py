@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from exeunt.swarm import Agent, Command, HandoffError, Retryable, Swarm, SwarmEr
 from exeunt.testing import idle
 from tests import postgres
 from tests.placement.machine import is_running
-from tests.probe import now, pending
+from tests.probe import forever, now, pending
 from tests.swarm.crew import Shelf, shelved, started, statuses
 
 
@@ -20,7 +21,7 @@ async def test_a_full_team_queues_in_order_up_to_its_limit(system, crew):
     async with Swarm(system, crew.agents, max_team_size=2, max_queue=2) as swarm:
         for text in "1234":
             await started(swarm, "a", text)
-        with pytest.raises(SwarmError, match="2 tasks are queued"):
+        with pytest.raises(SwarmError, match="queue of 2 are full"):
             await started(swarm, "a")
         assert (await swarm.spawn("other", "b", "5")).status == "running"
         for text in "21345":
@@ -82,6 +83,29 @@ async def test_an_inbox_has_limits_and_wakes_its_reader(system, crew):
         assert await reading is None
 
 
+async def test_a_read_that_is_given_up_or_beaten_loses_no_message(system, crew):
+    async with Swarm(system, crew.agents) as swarm:
+        id = await started(swarm, "a")
+        given_up, *readers = [await pending(crew.works["a"].inbox.get()) for _ in range(3)]
+        sending = asyncio.gather(swarm.send(id, "one"), swarm.send(id, "two"))
+        await asyncio.sleep(0)
+        given_up.cancel()
+        await sending
+        assert sorted(await asyncio.gather(*readers)) == ["one", "two"]
+
+
+async def test_what_returns_for_a_handoff_that_closing_aborts_is_not_done(system):
+    async def agent(work):
+        work.ctx.on_release(lambda: asyncio.sleep(1))
+        with suppress(asyncio.CancelledError):
+            await forever()
+
+    async with shelved(system, {"it": agent}, shelf := Shelf()) as swarm:
+        handoff = await pending(swarm.handoff(await started(swarm, "it")))
+    assert isinstance(handoff.exception(), HandoffError)
+    assert [item["status"] for item in shelf.kept.values()] == ["pending"]
+
+
 async def test_a_schedule_skips_runs_while_the_last_or_its_successor_goes_on(system, crew):
     async with Swarm(system, crew.agents) as swarm:
         schedule = await swarm.schedule("team", "a", "t", every=10)
@@ -121,10 +145,12 @@ async def test_a_thread_that_outlives_its_swarm_is_not_adopted(system):
     begun, free, shelf = threading.Event(), threading.Event(), Shelf()
     agents = {"it": Agent(lambda work: (begun.set(), free.wait()), shutdown_timeout=0.05)}
     async with shelved(system, agents, shelf) as first:
-        await started(first, "it")
+        id = await started(first, "it")
         await asyncio.to_thread(begun.wait)
     async with shelved(system, agents, shelf) as second:
         assert await second.adopt_orphans() == []
+        with pytest.raises(SwarmError, match="may still be running"):
+            await second.cancel(id)
     free.set()
     while system.snapshot():
         await asyncio.sleep(0.01)

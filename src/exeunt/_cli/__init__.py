@@ -3,6 +3,7 @@
 import click
 
 from exeunt._cli.chart import chart
+from exeunt._cli.inspect import top, tree, why
 from exeunt._cli.run import run
 from exeunt._cli.swarm import swarm
 
@@ -13,6 +14,5 @@ def main() -> None:
     """An actor runtime in which every ending is accounted for."""
 
 
-main.add_command(run)
-main.add_command(chart)
-main.add_command(swarm)
+for command in (run, tree, top, why, chart, swarm):
+    main.add_command(command)

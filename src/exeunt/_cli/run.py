@@ -41,7 +41,7 @@ def run(log_level: str, target: str, arguments: tuple[str, ...]) -> None:
     logging.basicConfig(
         level=log_level.upper(), format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%X"
     )
-    system = System()
+    system = System(inspect=True)
     system.subscribe(_log_event)
     try:
         root, signals = run_tree(system, spec)

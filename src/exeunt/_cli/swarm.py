@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -40,7 +41,7 @@ def run(file: Path, agent: str, tasks: tuple[str, ...]) -> None:
     settings["store"] = None  # it belongs to `serve`
     try:
         finished = asyncio.run(_run(agents, settings, agent, tasks))
-    except (SwarmError, ShutdownIncomplete) as error:
+    except SwarmError as error:
         raise click.ClickException(printable(str(error))) from None
     except asyncio.CancelledError:
         raise click.Abort from None
@@ -67,6 +68,7 @@ def serve(file: Path, http: bool, host: str, port: int, token: str | None) -> No
         raise click.UsageError(f"The token is too short. Use {_SHORTEST_TOKEN} characters or more.")
     if token is None and host not in _LOOPBACK:
         raise click.UsageError("Anyone could run its agents there. Set EXEUNT_TOKEN.")
+    os.environ.pop("EXEUNT_TOKEN", None)  # or every agent would inherit it
     agents, settings = swarm_file.read(file)
     try:
         from exeunt.mcp import Host  # first, since its error says what to install
@@ -88,8 +90,10 @@ def serve(file: Path, http: bool, host: str, port: int, token: str | None) -> No
 
 @asynccontextmanager
 async def _open(agents: Any, settings: dict[str, Any]) -> AsyncIterator[Swarm]:
-    async with System() as system, Swarm(system, agents, **settings) as opened:
-        yield opened
+    """A member that is stuck has been logged, and ends with the process."""
+    with suppress(ShutdownIncomplete):
+        async with System(inspect=True) as system, Swarm(system, agents, **settings) as opened:
+            yield opened
 
 
 async def _try_store(settings: dict[str, Any]) -> None:
@@ -105,6 +109,7 @@ async def _run(agents: Any, settings: Any, agent: str, texts: tuple[str, ...]) -
     with suppress(NotImplementedError):
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
     shown: dict[str, str] = {}
+    tasks: list[Task] = []
     async with _open(agents, settings) as opened:
         numbers = {(await opened.spawn("run", agent, t)).id: n for n, t in enumerate(texts, 1)}
         tasks = await opened.collect("run", 0)
@@ -115,8 +120,9 @@ async def _run(agents: Any, settings: Any, agent: str, texts: tuple[str, ...]) -
                     shown[task.id] = line
                     click.echo(f"[{number}] {line}", err=True)
             if all(task.is_final for task in tasks):
-                return sorted(tasks, key=lambda task: numbers[task.id])
+                break
             tasks = await opened.collect("run", _REFRESH)
+    return sorted(tasks, key=lambda task: numbers[task.id])
 
 
 def _progress(task: Task) -> str:

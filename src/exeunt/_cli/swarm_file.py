@@ -17,7 +17,15 @@ from exeunt.swarm import Agent, Command, Swarm
 
 LARGEST = 2**20
 
-_SETTINGS = ("store", "max_team_size", "max_queue", "max_retries", "max_inbox", "max_message_size")
+_SETTINGS = (
+    "store",
+    "max_team_size",
+    "max_queue",
+    "max_retries",
+    "max_inbox",
+    "max_message_size",
+    "max_history",
+)
 _OF_ANY = ("placement", "shutdown_timeout")
 _OF_A_COMMAND = ("input", "retry_on", "cwd", "env")
 _PLACEMENTS = {"thread": OnThread, "process": OnProcess}
@@ -93,8 +101,13 @@ def _convert(key: str, value: Any, folder: Path) -> Any:
     if key in ("function", "cwd", "placement") and not isinstance(value, str):
         raise TypeError("It is not a string. Put it in quotes.")
     if key == "function":
-        with chdir(folder):
-            return find(value)
+        try:
+            with chdir(folder):
+                return find(value)
+        except WrongTarget:
+            raise
+        except Exception as error:
+            raise ImportError(f"Importing it raised {error!r}") from None
     if key == "cwd":
         if not (folder / value).is_dir():
             raise ValueError(f"There is no folder {str(folder / value)!r}.")

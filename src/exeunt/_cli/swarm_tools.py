@@ -11,8 +11,9 @@ from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_json
 
+from exeunt._runtime.text import show
 from exeunt.swarm import Swarm, SwarmError, Task
 
 T = TypeVar("T")
@@ -112,5 +113,14 @@ async def _told(answer: Awaitable[T]) -> T:
 
 
 def _as_json(task: Task) -> dict[str, Any]:
-    fields = {name: getattr(task, name) for name in task.__dataclass_fields__}
-    return dict(to_jsonable_python(fields, fallback=repr, bytes_mode="base64"))
+    return {name: _sendable(getattr(task, name)) for name in task.__dataclass_fields__}
+
+
+def _sendable(value: object) -> object:
+    """One odd result must not spoil the answer about a whole team."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    try:
+        return from_json(to_json(value, fallback=repr, bytes_mode="base64", inf_nan_mode="strings"))
+    except ValueError:
+        return show(value)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any, Protocol
 
 from exeunt._placement import codec
@@ -96,6 +97,8 @@ class Downlink(Channel):
         self._leases: dict[Key, alarms.Alarm] = {}
         self._killed_for: Cause | None = None
         self._exit_alarm: alarms.Alarm | None = None
+        self.survey: dict[Key, Any] = {}
+        self.surveyed_at = 0.0
         ping = partial(self.send, "ping")
         self._vigil = Vigil(hub, self._population, ping, lambda _, why: self.kill(why))
 
@@ -108,14 +111,16 @@ class Downlink(Channel):
                 spec._kind, spec._args, spec._kwargs, replace(spec._settings, placement=None)
             )
             values = {
-                var: hub.actor_context[var] for var in hub.propagate if var in hub.actor_context
+                var: value for var, value in hub.actor_context.items() if var in hub.propagate
             }
-            cargo = codec.pack((spec, hub.propagate, values), f"The spec of {root}", self.limit)
+            setting = (hub.propagate, values, hub.tracer, hub.lookout is not None)
+            cargo = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
             self.transport = self._worker = self._start(self)
         except Exception as error:
             root.raised = panic = causes.capture(error)
             self._close(panic, causes.of_panic(panic, "its placement"))
             return
+        hub.outposts[self] = None
         self.send("prepare", [os.path.abspath(entry) for entry in sys.path], _log_levels())
         for holder in hub.names.holders.values():
             self._send_name(holder)
@@ -197,6 +202,16 @@ class Downlink(Channel):
         if proxy := self.proxies.get(key):
             self.expect_settling(proxy)
 
+    def request_survey(self, patience: float, chosen: Key | None) -> None:
+        self.send("survey", patience, chosen)
+
+    def on_surveyed(self, survey: dict[Key, Any]) -> None:
+        self.survey, self.surveyed_at = survey, monotonic()
+
+    def on_telemetry(self, report: tuple[Any, ...]) -> None:
+        if self.hub.tracer is not None:
+            self.hub.tracer.receive(report)
+
     def on_pong(self) -> None:
         self._vigil.answered()
 
@@ -258,6 +273,7 @@ class Downlink(Channel):
             return
         self.close(clean=not self._population)
         self._vigil.end()
+        self.hub.outposts.pop(self, None)
         names = self.hub.names
         if self._send_name in names.followers:
             names.followers.remove(self._send_name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
@@ -53,6 +53,7 @@ class Uplink(Channel):
         hub.names, hub.uplink, hub.warden = _Names(self), self, self
         self.finished = asyncio.Event()
         self._root: Key | None = None
+        self.tops: list[Cell] = []
         self.transport = connect(self)
 
     def end(self, why: str) -> None:
@@ -76,7 +77,7 @@ class Uplink(Channel):
         hub, self._root = self.hub, key
         parent = self.meet(*parent_introduction) if parent_introduction else None
         try:
-            spec, hub.propagate, values = self.from_wire(wire).load(hub)
+            spec, hub.propagate, values, hub.tracer, inspected = self.from_wire(wire).load(hub)
         except BaseException as error:
             panic = causes.capture(error)
             causes.log.error("A spec could not be unpickled:\n%s", printable(panic.traceback))
@@ -85,16 +86,33 @@ class Uplink(Channel):
             return
         for variable, value in values.items():
             hub.actor_context.run(variable.set, value)
+        if hub.tracer is not None:
+            hub.tracer.attach(hub)
+        if inspected:
+            from exeunt._runtime.inspection.lookout import Lookout
+
+            hub.lookout = Lookout(hub, self._send_survey)
         hub.origin = f"{key[0]}{key[1]}."
         orphaned = parent is not None and parent.dead
         cell: Cell = spec._kind.cls._exeunt_cell(hub, spec, None if orphaned else parent, self)
         (cell.origin, cell.number), cell.barred = key, False
+        self.tops = [cell]
         self.follow(cell)
         if cell.settings.name is not None:
             hub.names.register(cell)
         spawning.enter(cell)
         if orphaned:
             signals.kill(cell, Cause("its parent had ended before it could start"))
+
+    def on_survey(self, patience: float, chosen: Key | None) -> None:
+        if self.hub.lookout is not None:
+            self.hub.lookout.ask(patience, chosen)
+
+    def _send_survey(self, survey: Mapping[Key, tuple[Any, ...]]) -> None:
+        """On the lookout's thread, since the hub may be blocked."""
+        if not self.closed:
+            self.transport.send(("surveyed", {key: tuple(row) for key, row in survey.items()}))
+            self.transport.flush()
 
     def on_ping(self) -> None:
         self.send("pong")

@@ -19,6 +19,12 @@ _ROOTS_SHOWN = 3
 _LONGEST_ERROR_CHAIN = 20
 
 
+class _Traceback(str):
+    """A value of a cause for which its text has no place."""
+
+    __slots__ = ()
+
+
 class Cause:
     """One step of an explanation. Each `{}` in `text` is filled with a value only when read."""
 
@@ -41,7 +47,16 @@ class Cause:
         return " ← ".join([*self._steps(_NEAREST_SHOWN), gap, *self.roots._steps(_ROOTS_SHOWN)])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _rebuild, (self._steps(1)[0], self.earlier and str(self.earlier))
+        return _rebuild, (self._steps(1)[0], self.earlier and str(self.earlier), self.traceback())
+
+    def traceback(self) -> str | None:
+        """That of the panic at the root, if there is one."""
+        cause: Cause | None = self.roots or self
+        found = None
+        while cause is not None:
+            found = next((v for v in cause.values if isinstance(v, _Traceback)), found)
+            cause = cause.earlier
+        return found and str(found)
 
     def _steps(self, count: int) -> list[str]:
         steps: list[str] = []
@@ -53,9 +68,12 @@ class Cause:
         return steps
 
 
-def _rebuild(text: str, earlier: str | None) -> Cause:
+def _rebuild(text: str, earlier: str | None, traceback: str | None) -> Cause:
     """A cause that has crossed to another process, where only its words matter."""
-    return Cause("{}", text, earlier=Cause("{}", earlier) if earlier else None)
+    extra = [_Traceback(traceback)] if traceback else []
+    if earlier:
+        return Cause("{}", text, earlier=Cause("{}", earlier, *extra))
+    return Cause("{}", text, *extra)
 
 
 def story(cell: Cell) -> Cause | None:
@@ -65,13 +83,13 @@ def story(cell: Cell) -> Cause | None:
 
 
 def of_panic(panic: Panic, where: str) -> Cause:
-    error = panic.error
+    error, trace = panic.error, _Traceback(panic.traceback)
     if isinstance(error, Ended) and error._story:
-        return Cause("panic in {}: {}", where, panic.type_name, earlier=error._story)
+        return Cause("panic in {}: {}", where, panic.type_name, trace, earlier=error._story)
     if error is not None and len(error.args) <= 1:
-        return Cause("panic in {}: {}", where, show(error))
+        return Cause("panic in {}: {}", where, show(error), trace)
     # With several arguments, as in OSError and SyntaxError, the message says more in less room.
-    return Cause("panic in {}: {}({})", where, panic.type_name, show(panic.message))
+    return Cause("panic in {}: {}({})", where, panic.type_name, show(panic.message), trace)
 
 
 def explain(cell: Cell) -> str:

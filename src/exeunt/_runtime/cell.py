@@ -132,7 +132,7 @@ class Cell:
         # Its life.
         self.life: Life = NEW
         self.dead = False
-        self.stuck = False
+        self.stuck: bool = False
         self.barred = settings.name is not None  # it may not start until it has its name
         self.leased = False
         self.start: Start | None = Start(self, spec)  # until the start has succeeded

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from exeunt._rules.reasons import ExitReason
 from exeunt._runtime.causes import Cause, log
@@ -17,10 +17,23 @@ if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.handlers import Handler, Message
     from exeunt._runtime.mailbox import Limit
+    from exeunt._runtime.node import Node
     from exeunt._runtime.ref import Target
     from exeunt._runtime.requests import Request
 
 Why = Literal["dead", "full", "dropped"]
+
+
+class Tracer(Protocol):
+    """Set only beside a propagated variable, so a system without one pays nothing for it."""
+
+    def attach(self, hub: Node) -> None: ...
+
+    def carry(self, target: Target, handler: Handler, request: Request) -> Handler:
+        """A request is being sent. Returns its handler, with what that carries."""
+
+    def receive(self, report: tuple[Any, ...]) -> None:
+        """Take what a worker's tracer has sent."""
 
 
 def deliver(target: Target, message: Message) -> bool:
@@ -28,7 +41,10 @@ def deliver(target: Target, message: Message) -> bool:
     node = target.node
     handler, args, kwargs, request = message
     if node.propagate:
-        message = (handler.carrying(node.propagate), args, kwargs, request)
+        if request is None or (tracer := node.hub.tracer) is None:
+            message = (handler.carrying(node.propagate), args, kwargs, request)
+        else:
+            message = (tracer.carry(target, handler, request), args, kwargs, request)
     if (packer := target.packer) is not None:
         message = packer(message)  # on the sender's stack, so that a failure is the sender's
     if node.thread == get_ident():

@@ -75,11 +75,15 @@ class Stuck(Event):
 
 @dataclass(frozen=True, slots=True)
 class LoopBlocked(Event):
-    """The actor's `turn` kept the event loop to itself for `seconds`."""
+    """The actor's `turn` kept the event loop to itself for `seconds`.
+
+    Under `System(inspect=True)` it is made, and logged, while that goes on, and has the `line`.
+    """
 
     ref: Ref[Any]
     turn: str
     seconds: float
+    line: str | None = None
 
 
 class _Subscription:

@@ -14,11 +14,9 @@ from typing import TYPE_CHECKING
 from exeunt._rules.lifecycle import DEFAULT_GRACE
 from exeunt._runtime.causes import log
 from exeunt._runtime.errors import ShutdownIncomplete
-from exeunt._runtime.root import walk
 from exeunt._runtime.text import printable, thread_stack
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell
     from exeunt._runtime.node import Node
     from exeunt._runtime.reply import Reply
 
@@ -89,7 +87,7 @@ class Host:
 
     def _check_blocked(self, since: float) -> None:
         """Give up when the blocker would have been killed and found stuck, had its loop run."""
-        cell = self._blocker()
+        cell = self.node.blocker()
         timeout = DEFAULT_GRACE if cell is None else cell.settings.shutdown_timeout
         killed_at = min(since + (inf if timeout is None else timeout), self._killed_at or inf)
         if monotonic() < max(since, killed_at) + (DEFAULT_GRACE if cell is None else cell.grace):
@@ -101,16 +99,6 @@ class Host:
             f"work to ctx.run_in_thread(). It is at\n{printable(thread_stack(self._thread.ident))}",
             stuck=() if cell is None else (cell.ref,),
         )
-
-    def _blocker(self) -> Cell | None:
-        if cell := self.node.scheduler.current:
-            return cell
-        task = asyncio.current_task(self.node.loop)
-        for cell, _ in walk(self.node.root.children):
-            running = list(cell.belongings.running) if cell.belongings else []
-            if task is not None and any(getattr(work, "task", None) is task for work in running):
-                return cell
-        return None
 
     def _serve(self, make_node: Callable[[], Node], made: Future[Node]) -> None:
         async def make() -> Node:

@@ -17,12 +17,14 @@ from exeunt._runtime.causes import log
 from exeunt._runtime.current import CURRENT
 from exeunt._runtime.events import Event, Subscribers
 from exeunt._runtime.names import Names
-from exeunt._runtime.root import Root
+from exeunt._runtime.root import Root, walk
 from exeunt._runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
-    from exeunt._runtime.placement import Uplink, Warden
+    from exeunt._runtime.delivery import Tracer
+    from exeunt._runtime.inspection.lookout import Lookout
+    from exeunt._runtime.placement import Outpost, Uplink, Warden
     from exeunt._runtime.system import System
 
 Args = TypeVarTuple("Args")
@@ -70,6 +72,13 @@ class Node:
         self.root: Root = hub.root if hub else Root(self)
         self.known: dict[tuple[str, int], Cell] = {}  # the cells that other processes know of
         self.uplink: Uplink | None = None
+        self.threads: dict[Node, None] = {}
+        self.outposts: dict[Outpost, None] = {}
+        self.lookout: Lookout | None = None
+        self.tracer: Tracer | None = None
+        self.on_close: list[Callable[[], object]] = []
+        if hub:
+            hub.threads[self] = None
 
     def call(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Run `function` on this node's thread: now if that is the caller's, or else in order."""
@@ -97,10 +106,31 @@ class Node:
         sent = self.kills_in_transit.get(cell)
         return self.warden is None and sent is not None and monotonic() - sent >= cell.grace
 
+    def cells_at_top(self) -> list[Cell]:
+        """Those of this process with no parent in it. Safe on any thread."""
+        hub = self.hub
+        return list(
+            dict.fromkeys([*list(hub.root.children), *(hub.uplink.tops if hub.uplink else ())])
+        )
+
+    def blocker(self) -> Cell | None:
+        """The actor whose turn or job has this node's thread now. For another thread to call."""
+        if cell := self.scheduler.current:
+            return cell
+        if (task := asyncio.current_task(self.loop)) is not None:
+            for cell, _ in walk(self.cells_at_top()):
+                running = list(cell.belongings.running) if cell.belongings else []
+                if any(getattr(work, "task", None) is task for work in running):
+                    return cell
+        return None
+
     def close(self) -> None:
         """No actor is left. What is still posted only finds that out, so any thread can run it."""
         self._closed = True
         self.thread = NO_THREAD
+        self.hub.threads.pop(self, None)
+        while self.on_close:
+            self.on_close.pop()()
         while self._run_one():
             pass
 

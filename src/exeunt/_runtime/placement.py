@@ -65,8 +65,21 @@ class Warden(Protocol):
         """If not, the warden will call `exits.settle` itself, once the node is gone."""
 
 
+class Outpost(Protocol):
+    """A worker process, as an inspector sees it."""
+
+    survey: dict[tuple[str, int], Any]
+    surveyed_at: float
+
+    def request_survey(self, patience: float, chosen: tuple[str, int] | None) -> None: ...
+
+
 class Uplink(Protocol):
     """A worker process's way to the process that started it. Called on the hub."""
+
+    tops: list[Cell]  # the actor that the process was started for, once there is one
+
+    def send(self, *frame: object) -> None: ...
 
     def born(self, cell: Cell) -> None: ...
 

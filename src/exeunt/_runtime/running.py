@@ -18,13 +18,13 @@ from exeunt._runtime.system import System
 from exeunt._runtime.waits import Ending, Start
 
 
-def run(spec: Spec[Any]) -> ExitReason:
+def run(spec: Spec[Any], *, inspect: bool = False) -> ExitReason:
     """Run a tree until it ends, or until SIGINT or SIGTERM, and return its exit reason.
 
     The first signal shuts it down in order, and the second kills it. Raises `StartError` if it
-    fails to start, and `ShutdownIncomplete` if something is stuck.
+    fails to start, and `ShutdownIncomplete` if something is stuck. `inspect` is as for `System`.
     """
-    root, _ = run_tree(System(), spec)
+    root, _ = run_tree(System(inspect=inspect), spec)
     return root.exit_reason or SHUTDOWN
 
 

@@ -171,7 +171,8 @@ class Scheduler:
     def overran(self, cell: Cell, late: float) -> None:
         """The slice is used up, and `cell` kept the thread `late` seconds beyond it."""
         # On a placed node, blocking is what the placement is for.
-        if late > BLOCKED and cell.turn is not None and self._node.warden is None:
+        # A lookout has told of it already.
+        if late > BLOCKED and cell.turn and not (self._node.warden or self._node.lookout):
             name = cell.turn.name
             self._node.emit(LoopBlocked(cell.ref, name, late + SLICE))
             log.warning(

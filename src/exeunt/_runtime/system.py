@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from exeunt._rules.checks import check_name
 from exeunt._runtime import snapshot, spawning
+from exeunt._runtime.delivery import Tracer
 from exeunt._runtime.events import Event, Subscribers
 from exeunt._runtime.host import Host
 from exeunt._runtime.names import Address
@@ -32,13 +33,16 @@ class System:
 
     Args:
         propagate: Context variables whose values travel with each message.
+        inspect: Lets `exeunt tree`, `top` and `why` look into it, and watches for a blocked loop.
     """
 
-    def __init__(self, *, propagate: Iterable[ContextVar[Any]] = ()) -> None:
+    def __init__(self, *, propagate: Iterable[ContextVar[Any]] = (), inspect: bool = False) -> None:
         variables = tuple(propagate) if isinstance(propagate, Iterable) else (None,)
         if not all(isinstance(variable, ContextVar) for variable in variables):
             raise TypeError("propagate takes context variables. Write System(propagate=[var]).")
         self._propagate: tuple[Any, ...] = tuple(dict.fromkeys(variables))
+        self._inspect = inspect
+        self._tracer: Tracer | None = None
         self._subscribers = Subscribers()
         self._opened: Node | None = None
         self._host: Host | None = None
@@ -134,4 +138,15 @@ class System:
     def _node_maker(self) -> Callable[[], Node]:
         if self._opened is not None:
             raise RuntimeError("A system can be entered only once. Make a new System().")
-        return partial(Node, self, copy_context(), self._propagate, self._subscribers)
+        return partial(self._make_node, copy_context())
+
+    def _make_node(self, context: Context) -> Node:
+        hub = Node(self, context, self._propagate, self._subscribers)
+        if self._tracer is not None:
+            hub.tracer = self._tracer
+            hub.tracer.attach(hub)
+        if self._inspect:
+            from exeunt._runtime.inspection.door import open_on
+
+            open_on(hub)
+        return hub

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
 _LONGEST = 300
@@ -29,13 +30,16 @@ def seconds(value: float) -> str:
     return f"{round(value, 3):g} s"
 
 
-def coroutine_stack(coroutine: object) -> str:
+def coroutine_frames(coroutine: object) -> Iterator[FrameType]:
     """Where a suspended coroutine is waiting, outermost frame first."""
-    frames: list[tuple[FrameType, int]] = []
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        frames.append((frame, frame.f_lineno))
+        yield frame
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
-    return "".join(traceback.StackSummary.extract(iter(frames)).format())
+
+
+def coroutine_stack(coroutine: object) -> str:
+    frames = ((frame, frame.f_lineno) for frame in coroutine_frames(coroutine))
+    return "".join(traceback.StackSummary.extract(frames).format())
 
 
 def thread_stack(ident: int | None) -> str:

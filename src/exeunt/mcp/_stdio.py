@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -46,6 +47,7 @@ async def serve(server: Any, running: Callable[[], Running | None]) -> None:
         group.start_soon(relay, incoming)
         group.start_soon(finish)
         await server.run(reader, outgoing, server.create_initialization_options())
+        sys.stdout.flush()  # what tools have printed, while it still goes to standard error
         if signals:
             await asyncio.sleep(0.05)  # for the last answers to be written
             signal.raise_signal(signals[0])  # nothing else ends the thread that waits for input

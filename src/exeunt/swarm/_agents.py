@@ -96,14 +96,12 @@ class Command:
         # Released after the process, so that what it prints on SIGTERM is still read.
         readers: list[asyncio.Task[None]] = []
         work.ctx.on_release(lambda: asyncio.gather(*readers))
-        process = await work.ctx.start_process(
-            argv,
-            stdin=DEVNULL if as_argument else PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            cwd=self.cwd,
-            env={**os.environ, **(self.env or {})},
-        )
+        options: dict[str, Any] = {"cwd": self.cwd, "env": {**os.environ, **(self.env or {})}}
+        options |= {"stdin": DEVNULL if as_argument else PIPE, "stdout": PIPE, "stderr": PIPE}
+        try:
+            process = await work.ctx.start_process(argv, **options)
+        except OSError as error:
+            raise CommandFailed(f"It could not be started: {error}") from None
         output, errors = Tail(), Tail()
         readers.append(asyncio.create_task(_read(process.stdout, output.add, work.emit)))
         readers.append(asyncio.create_task(_read(process.stderr, errors.add)))

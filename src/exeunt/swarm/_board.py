@@ -11,7 +11,6 @@ from exeunt import Deferred, Ref, Timer
 from exeunt.swarm._task import Limits, Outcome, Status, SwarmError, Tail, Task
 
 MOST_TEAMS = 1000  # that have unfinished tasks
-MOST_FINISHED = 100_000
 
 _READ = [one.name for one in fields(Task)]
 
@@ -23,6 +22,8 @@ class Run:
     member: Ref[Any] | None = None
     outcome: Outcome | None = None
     stop_for: Literal["handoff", "cancel", "close"] | None = None
+    was_asked: bool = False  # to stop, before it had its outcome
+    begun: bool = False
     kill: Timer | None = None
     stuck: bool = False
     readers: list[Deferred[str | None]] = field(default_factory=list)  # of its inbox
@@ -111,7 +112,7 @@ class Board:
             raise SwarmError(f"{MOST_TEAMS:,} teams are at work already. Use one of those.")
         at_once = self.has_slot(name) and not team.queue
         if not at_once and len(team.queue) >= self._limits.max_queue:
-            raise SwarmError(f"{len(team.queue):,} tasks are queued in {name!r}. Try again later.")
+            raise SwarmError(f"The team {name!r} and its queue of {len(team.queue):,} are full.")
         return at_once
 
     def add(self, entry: Entry) -> None:
@@ -149,7 +150,7 @@ class Board:
         self._busy_teams -= not team.unfinished
         self.orphans.pop(entry.id, None)
         self._finished.append(entry)
-        if len(self._finished) <= MOST_FINISHED:
+        if len(self._finished) <= self._limits.max_history:
             return None
         oldest = self._finished.popleft()
         del self.entries[oldest.id], self.teams[oldest.team].entries[oldest.id]

@@ -5,16 +5,16 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from exeunt import Actor, ActorStuck, Deferred, Exit, ExitReason, Timer, raises
+from exeunt import Actor, Deferred, Exit, ExitReason, Timer, raises
 from exeunt.swarm._agents import Agent, Command
 from exeunt.swarm._board import Board, Entry, Run
 from exeunt.swarm._handoffs import Handoffs
-from exeunt.swarm._ledger import Ledger, here, may_still_run
+from exeunt.swarm._ledger import Ledger, may_still_run
 from exeunt.swarm._runs import Runs
 from exeunt.swarm._task import (
     LONGEST_NAME,
@@ -61,23 +61,10 @@ class Coordinator(Actor):
         if run is not None and run.on_exit is not None:
             run.on_exit.reply(None)
 
-    async def on_stop(self, reason: ExitReason, /) -> None:
+    def on_stop(self, reason: ExitReason, /) -> None:
         """After `close` only stuck members are left. Others are, if the system ends first."""
         self._begin_closing()
-        live = self._runs.live
-        for run in live.values():
-            if run.member is not None and not run.stuck:
-                run.member.kill()
-        for run in live.values():
-            try:
-                if run.member is not None and not run.stuck:
-                    await run.member.wait_settled()
-            except ActorStuck:
-                run.stuck = True
-        stuck = [entry for entry, run in live.items() if run.stuck]
-        for entry in stuck:
-            entry.stuck_in = here()
-        await self._ledger.note(*stuck)
+        self._kill_members()
 
     # For the swarm.
 
@@ -114,6 +101,8 @@ class Coordinator(Actor):
     @raises(SwarmError)
     async def cancel(self, id: str, timeout: float | None) -> Deferred[Task]:
         entry = self._board.find(id)
+        if id in self._board.orphans and (may_still_run(entry) or self._lingering([entry])):
+            raise SwarmError(f"The task {id} may still be running for an earlier swarm. Try later.")
         self._handoffs.abort(entry, "it was cancelled.")
         if entry.run is not None:
             self._runs.stop(entry, "cancel")
@@ -128,12 +117,11 @@ class Coordinator(Actor):
         if entry.is_final:
             advice = f" Send it to its successor, {entry.successor}." * bool(entry.successor)
             raise SwarmError(f"The task {id} has finished.{advice}")
-        while entry.run is not None and entry.run.readers:
-            if entry.run.readers.pop(0).reply(text):
-                return
         if len(entry.inbox) >= self._limits.max_inbox:
             raise SwarmError(f"The inbox of {id} is full. Try again once it has read some.")
         await self._ledger.write((entry, {"inbox": (*entry.inbox, text)}))
+        while entry.run is not None and entry.run.readers:
+            entry.run.readers.pop(0).reply(entry.inbox[0])
 
     @raises(SwarmError)
     def inbox(self, id: str) -> list[str]:
@@ -156,9 +144,7 @@ class Coordinator(Actor):
 
     def adopt_orphans(self) -> Deferred[list[Task]]:
         answer = self.ctx.defer()
-        lingers = [e.lingers for e in self._board.orphans.values() if e.status == "running"]
-        due = self._ledger.opened_at + max(lingers) if lingers else 0
-        self.ctx.tell_after(max(0, due - asyncio.get_running_loop().time()), self._adopt, answer)
+        self.ctx.tell_after(self._lingering(self._board.orphans.values()), self._adopt, answer)
         return answer
 
     async def close(self) -> Deferred[None]:
@@ -182,22 +168,26 @@ class Coordinator(Actor):
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None:
         """What an agent returns because it was cancelled is no result."""
         if (run := self._run_of(id, attempt)) and run.stop_for in (None, "handoff"):
-            run.outcome = self._ledger.storable(outcome)
+            run.outcome, run.was_asked = self._ledger.storable(outcome), run.stop_for is not None
 
-    async def receive(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]:
+    def peek(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]:
         answer, run = self.ctx.defer(), self._run_of(id, attempt)
         if run is None or run.stop_for is not None:
             answer.reply(None)
         elif (entry := self._board.entries[id]).inbox:
-            if answer.reply(entry.inbox[0]):
-                entry.inbox = entry.inbox[1:]
-                await self._ledger.note(entry)
+            answer.reply(entry.inbox[0])
         elif wait:
             run.readers.append(answer)
             answer.on_abandon(partial(_discard, run.readers, answer))
         else:
             answer.reply(None)
         return answer
+
+    async def taken(self, id: str, attempt: int) -> None:
+        if self._run_of(id, attempt):
+            entry = self._board.entries[id]
+            entry.inbox = entry.inbox[1:]
+            await self._ledger.note(entry)
 
     @raises(SwarmError)
     async def hand_over(
@@ -215,6 +205,12 @@ class Coordinator(Actor):
     def _run_of(self, id: str, attempt: int) -> Run | None:
         entry = self._board.entries.get(id)
         return entry.run if entry is not None and entry.attempts == attempt else None
+
+    def _lingering(self, orphans: Iterable[Entry]) -> float:
+        """Seconds until their old members must be dead."""
+        now = asyncio.get_running_loop().time()
+        ends = (self._ledger.opened_at + e.lingers for e in orphans if e.status == "running")
+        return max(0, max(ends, default=now) - now)
 
     def _check_open(self) -> None:
         if self._runs.closing:
@@ -260,10 +256,13 @@ class Coordinator(Actor):
     def _lose_store(self) -> None:
         """No turn is waited for, since one may be waiting on that very store."""
         log.error("The swarm has lost its hold on its store, so it is ending every task")
+        self._kill_members()
+        self.ctx.ref.kill()
+
+    def _kill_members(self) -> None:
         for run in self._runs.live.values():
             if run.member is not None:
                 run.member.kill()
-        self.ctx.ref.kill()
 
 
 def _discard(items: list[Any], item: object) -> None:

@@ -79,7 +79,8 @@ class Handoffs:
         agent = runs.agent(to)
         if note is not None:
             check_text("The note", note, runs.limits.max_message_size)
-        note = entry.note if note is None and not entry.attempts else note
+        unseen = not entry.attempts or (entry.run is not None and not entry.run.begun)
+        note = entry.note if note is None and unseen else note
         agent._check(entry.text, note)
         successor = runs.board.draft(entry.team, to, entry.text, entry.seat)
         successor.note, successor.predecessor = note, entry.id

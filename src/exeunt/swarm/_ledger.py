@@ -12,10 +12,10 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from exeunt import OnProcess, OnThread
+from exeunt import ActorStuck, OnProcess, OnThread
 from exeunt.store import AlreadyOwned, Fenced, StoreError, Stream
 from exeunt.swarm._agents import Agent, Command
-from exeunt.swarm._board import Board, Entry
+from exeunt.swarm._board import Board, Entry, Run
 from exeunt.swarm._task import Outcome, SwarmError, Tail
 
 log = logging.getLogger("exeunt")
@@ -28,6 +28,7 @@ _LARGEST_RESULT = 4 * 2**20
 # What the runtime promises for a process, and for Ray, after its host is gone; and a margin.
 _PROCESSES_END, _RAY_ENDS = 2.5, 10.0
 _BEAT, _LEASE = 1.0, 3.0
+_THIS_PROCESS = os.urandom(8).hex()  # in a container, the next has the same id
 
 
 class Ledger:
@@ -75,6 +76,19 @@ class Ledger:
                 await self._write({})
             except (StoreError, ValueError) as error:
                 log.error("The swarm could not store a task, and will try again: %s", error)
+
+    async def note_survivors(self) -> None:
+        """The coordinator has ended. No later swarm may adopt a task whose member will not."""
+        for entry in [entry for entry in self._board.entries.values() if entry.run]:
+            run = entry.run or Run()
+            try:
+                if run.member is not None and not run.stuck:
+                    await run.member.wait_settled()
+            except ActorStuck:
+                run.stuck = True
+            if run.stuck:
+                entry.stuck_in = [socket.gethostname(), os.getpid(), _THIS_PROCESS]
+                await self.note(entry)
 
     async def keep(self, lost: Callable[[], object]) -> None:
         """Make good the writes that failed. Call `lost` before any other swarm could adopt."""
@@ -133,16 +147,14 @@ def _item(entry: Entry, changes: dict[str, Any]) -> dict[str, Any]:
     return item | {"output": str(item["output"])}
 
 
-def here() -> list[Any]:
-    return [socket.gethostname(), os.getpid()]
-
-
 def may_still_run(entry: Entry) -> bool:
     """A thread that would not stop ends only with its process."""
     if entry.stuck_in is None:
         return False
-    computer, pid = entry.stuck_in
-    if computer == here()[0] and os.name == "posix":
+    computer, pid, process = entry.stuck_in
+    if computer == socket.gethostname() and pid == os.getpid():
+        return bool(process == _THIS_PROCESS)
+    if computer == socket.gethostname() and os.name == "posix":
         with suppress(PermissionError):
             try:
                 os.kill(pid, 0)

@@ -83,6 +83,8 @@ class Runs:
         assert run is not None
         if run.stop_for != "cancel":
             run.stop_for = why
+        if run.was_asked and why != "handoff":
+            run.outcome = None  # it returned to make way for a successor, and there is none
         if run.member is not None and run.kill is None:
             run.member.stop(Shutdown(why))
             timeout = self.agents[entry.agent].shutdown_timeout
@@ -99,7 +101,8 @@ class Runs:
         elif outcome is None and run.stop_for is not None:
             await self.finish(entry, "cancelled")
         elif outcome is None:
-            await self.finish(entry, "failed", error=run.member and run.member.explain())
+            why = f"No result came from its agent: {run.member and run.member.explain()}"
+            await self.finish(entry, "failed", error=why)
         elif outcome.error is None:
             await self.finish(entry, "done", result=outcome.result)
         elif outcome.retryable and not run.stop_for and entry.attempts <= self.limits.max_retries:
@@ -136,7 +139,7 @@ class Runs:
         if member.is_alive:
             self.members[member] = run
         if run.stop_for is None:
-            member.tell(Member.begin)
+            run.begun = member.tell(Member.begin)
         else:
             self.stop(entry, run.stop_for)
         self.ctx.start_job(self._await_settling(run), partial(self._ended, entry, run))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self, final
@@ -28,6 +29,7 @@ class Swarm:
         max_retries: How often a task is launched again after `Retryable`.
         max_inbox: How many unread messages a task may have.
         max_message_size: The most characters in a message or a note.
+        max_history: How many finished tasks are kept. Older ones are forgotten.
         store: A store's URL, in which tasks and inboxes survive a crash.
     """
 
@@ -41,6 +43,7 @@ class Swarm:
         max_retries: int = 2,
         max_inbox: int = 100,
         max_message_size: int = 10_000,
+        max_history: int = 100_000,
         store: str | None = None,
     ) -> None:
         if not (isinstance(agents, Mapping) and agents and {type(n) for n in agents} == {str}):
@@ -50,7 +53,9 @@ class Swarm:
             name: agent if isinstance(agent, Agent | Command) else Agent(agent)
             for name, agent in agents.items()
         }
-        self._limits = Limits(max_team_size, max_queue, max_retries, max_inbox, max_message_size)
+        self._limits = Limits(
+            max_team_size, max_queue, max_retries, max_inbox, max_message_size, max_history
+        )
         self._store = None if store is None else Store(store)
         self._remote = store is not None and not store.startswith("sqlite:")
         self._coordinator: Ref[Coordinator] | None = None
@@ -67,12 +72,14 @@ class Swarm:
                 await ledger.load()
             spec = Coordinator.spec(self._agents, self._limits, board, ledger)
             self._coordinator = await self._system.spawn(spec.options(shutdown_timeout=None))
-            stack.push_async_callback(_close, self._coordinator)
+            stack.push_async_callback(_close, self._coordinator, ledger)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
-        await self._stack.aclose()
+        # The store must be held until every member has ended, even if this is cancelled.
+        self._closing = asyncio.create_task(self._stack.aclose())
+        await asyncio.shield(self._closing)
 
     async def spawn(self, team: str, agent: str, text: str) -> Task:
         """Give `agent` a task. If the team is full, it is queued."""
@@ -137,12 +144,11 @@ class Swarm:
             raise error("The swarm has closed.") from stopped
 
 
-async def _close(coordinator: Ref[Coordinator]) -> None:
-    try:
-        with suppress(ActorStopped):
-            await coordinator.ask(Coordinator.close)
-    finally:
-        await coordinator.drain(Shutdown())
+async def _close(coordinator: Ref[Coordinator], ledger: Ledger) -> None:
+    with suppress(ActorStopped):
+        await coordinator.ask(Coordinator.close)
+    await coordinator.drain(Shutdown())
+    await ledger.note_survivors()
 
 
 def _checked(timeout: float | None) -> float | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, fields
-from math import inf
 from typing import Any, Literal, NamedTuple
 
 Status = Literal["pending", "running", "done", "failed", "cancelled", "handed_off"]
@@ -12,6 +11,7 @@ Status = Literal["pending", "running", "done", "failed", "cancelled", "handed_of
 LONGEST_NAME = 200
 LONGEST_TEXT = 100_000
 LONGEST_OUTPUT = 250_000
+_LONGEST_WAIT = 1e9
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +61,11 @@ class Limits:
     max_retries: int
     max_inbox: int
     max_message_size: int
+    max_history: int
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
-            value, least = getattr(self, name), int(name == "max_team_size")
+            value, least = getattr(self, name), int(name in ("max_team_size", "max_history"))
             if type(value) is not int or value < least:
                 raise ValueError(f"{name}={value!r} is not a count. Give {least} or more.")
 
@@ -97,5 +98,5 @@ def check_text(what: str, text: object, longest: int) -> None:
 
 
 def check_seconds(name: str, value: Any, least: float = 0) -> None:
-    if type(value) not in (int, float) or not least <= value < inf:
-        raise ValueError(f"{name}={value!r:.100} is not seconds. Give {least:g} or more.")
+    if type(value) not in (int, float) or not least <= value <= _LONGEST_WAIT:
+        raise ValueError(f"{name}={value!r:.100} is not seconds. Give {least:g} to 1e9.")

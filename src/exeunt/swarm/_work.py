@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+from dataclasses import dataclass
+from threading import Lock
 from typing import Any, NamedTuple, Protocol, final
 
 from exeunt import Context, Deferred, Ref, Reply
@@ -13,7 +16,8 @@ class Desk(Protocol):
 
     def emitted(self, id: str, attempt: int, text: str) -> None: ...
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None: ...
-    def receive(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]: ...
+    def peek(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]: ...
+    def taken(self, id: str, attempt: int) -> None: ...
     def hand_over(
         self, id: str, attempt: int, to: str | None, note: str | None, timeout: float
     ) -> Deferred[None]: ...
@@ -33,12 +37,46 @@ class Inbox:
     """The messages that were sent to a task. Those that it leaves go to its successor."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+        self._desk, self._run = assignment.desk, (assignment.id, assignment.attempt)
+        self._lock = Lock()
+        self._taken = 0
 
-    def get(self, *, wait: bool = True) -> Reply[str | None]:
-        """The next message. `None` once asked to stop, or with `wait=False` if there is none."""
-        desk, id, attempt, *_ = self._assignment
-        return desk.ask(Desk.receive, id, attempt, wait)
+    def get(self, *, wait: bool = True) -> _Reading:
+        """The next message. `None` once asked to stop, or with `wait=False` if there is none.
+
+        Await it, or on a thread call `.result()`. One that is given up on takes no message.
+        """
+        return _Reading(self, wait)
+
+    def _peek(self, wait: bool) -> tuple[int, Reply[str | None]]:
+        with self._lock:
+            return self._taken, self._desk.ask(Desk.peek, *self._run, wait)
+
+    def _take(self, number: int) -> bool:
+        """Only now does it leave the inbox, unless another reader has been quicker."""
+        with self._lock:
+            if first := number == self._taken:
+                self._taken += 1
+                self._desk.tell(Desk.taken, *self._run)
+            return first
+
+
+@dataclass(eq=False)
+class _Reading:
+    inbox: Inbox
+    wait: bool
+
+    def __await__(self) -> Generator[Any, None, str | None]:
+        while True:
+            number, reply = self.inbox._peek(self.wait)
+            if (message := (yield from reply.__await__())) is None or self.inbox._take(number):
+                return message
+
+    def result(self) -> str | None:
+        while True:
+            number, reply = self.inbox._peek(self.wait)
+            if (message := reply.result()) is None or self.inbox._take(number):
+                return message
 
 
 @final

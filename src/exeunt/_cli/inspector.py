@@ -1,0 +1,59 @@
+"""The client's side of a running program's socket."""
+
+from __future__ import annotations
+
+import json
+import socket
+from typing import Any
+
+import click
+
+from exeunt._runtime.inspection.door import folder
+from exeunt._runtime.text import printable
+
+_PATIENCE = 15
+
+
+def ask(pid: int, **request: object) -> list[dict[str, Any]]:
+    """The answer of each system in that process."""
+    answers = []
+    try:
+        for path in sorted(folder().glob(f"{pid}-*.sock")):
+            with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
+                connection.settimeout(_PATIENCE)
+                try:
+                    connection.connect(str(path))
+                except (ConnectionRefusedError, FileNotFoundError):
+                    continue  # its process was killed
+                connection.sendall(
+                    f"{json.dumps(request, ensure_ascii=False)}\n".encode(errors="replace")
+                )
+                answers.append(json.loads(lines.readline()))
+    except TimeoutError:
+        why = "It may be suspended, or in C code that holds the GIL."
+        raise click.ClickException(
+            f"Process {pid} did not answer in {_PATIENCE} s. {why}"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"Process {pid} cannot be inspected: {error}") from None
+    if not answers:
+        raise click.ClickException(
+            f"No process {pid} of yours can be inspected. "
+            "Start it with `exeunt run`, or give it System(inspect=True)."
+        )
+    for answer in answers:
+        if "error" in answer:
+            raise click.ClickException(one_line(answer["error"]))
+    return answers
+
+
+def activity(actor: dict[str, Any]) -> str:
+    if actor["turn"] is None:
+        return ""
+    turn = actor["turn"] + "()" * actor["turn"].isidentifier()
+    blocking = f", blocking at {actor['line']}" if actor["line"] else ""
+    return f"{turn} for {actor['seconds']:.1f} s{blocking}"
+
+
+def one_line(text: str) -> str:
+    return printable(text.replace("\n", "\\n"))

@@ -1,0 +1,4 @@
+"""Looking into a running system from outside. None of it is loaded unless it is switched on.
+
+It runs on threads of its own and only reads, since the loop may be the very thing that is stuck.
+"""

@@ -1,0 +1,90 @@
+"""The process that made the system, where everything is exported."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.trace import Tracer
+
+from exeunt import System
+from exeunt._runtime.root import walk
+from exeunt.events import ActorExited, ChildRestarted, Event
+from exeunt.otel._tracing import TRACE, Tracing
+from exeunt.otel._worker import InWorker, as_span
+
+_CLASS = "exeunt.class"
+_BUCKETS = [10.0**power for power in range(-5, 3)]
+
+
+def instrument(
+    system: System,
+    *,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> System:
+    """Give `system` a span for each request, and metrics. Call it before the system is entered.
+
+    The providers default to the global ones. It returns `system`.
+    """
+    if not isinstance(system, System):
+        raise TypeError(f"{system!r:.200} is not a System. Write instrument(System()).")
+    if system._opened is not None or system._tracer is not None:
+        raise RuntimeError("The system is running or instrumented. Write instrument(System()).")
+    system._tracer = host = _InHost(
+        tracer_provider, metrics.get_meter("exeunt", "", meter_provider)
+    )
+    system._propagate += (TRACE,)
+    system.subscribe(host.count)
+    return system
+
+
+class _InHost(Tracing):
+    def __init__(self, provider: trace.TracerProvider | None, meter: metrics.Meter) -> None:
+        self._provider = provider
+        self.tracer = trace.get_tracer("exeunt", tracer_provider=provider)
+        self._turns = meter.create_histogram(
+            "exeunt.turn.duration", "s", explicit_bucket_boundaries_advisory=_BUCKETS
+        )
+        self._restarts = meter.create_counter("exeunt.restarts", "{restart}")
+        self._exits = meter.create_counter("exeunt.exits", "{actor}")
+        meter.create_observable_gauge("exeunt.mailbox.size", [self._mailboxes], "{message}")
+        self._far: dict[object, int] = {}  # what each actor in a worker had left at its last turn
+
+    def receive(self, report: tuple[Any, ...]) -> None:
+        match report:
+            case ("turn", key, cls, handler, backlog, seconds):
+                self._turns.record(seconds, {_CLASS: cls, "exeunt.handler": handler})
+                if backlog and (cell := self.hub.known.get(key)) and cell.packer and not cell.dead:
+                    self._far[key] = backlog
+                else:
+                    self._far.pop(key, None)
+            case ("span", data) if sdk := self._sdk():
+                sdk.span_processor.on_end(as_span(data, sdk.resource))
+
+    def count(self, event: Event) -> None:
+        if isinstance(event, ActorExited | ChildRestarted):
+            cell = event.ref._target
+            attributes = {
+                _CLASS: cell.kind.cls.__name__,
+                "exeunt.reason": type(event.reason).__name__,
+            }
+            (self._exits if isinstance(event, ActorExited) else self._restarts).add(1, attributes)
+            self._far.pop(cell.key, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InWorker, (sdk.sampler if (sdk := self._sdk()) else None,)
+
+    def _sdk(self) -> Tracer | None:
+        """Looked up anew, since the global provider may be set after `instrument`."""
+        if not isinstance(self.tracer, Tracer):
+            self.tracer = trace.get_tracer("exeunt", tracer_provider=self._provider)
+        return self.tracer if isinstance(self.tracer, Tracer) else None
+
+    def _mailboxes(self, options: object) -> Iterable[metrics.Observation]:
+        sizes = Counter[str]()
+        for cell, _ in walk(self.hub.root.children if hasattr(self, "hub") else ()):
+            sizes[cell.kind.cls.__name__] += cell.backlog_size() or self._far.get(cell.key, 0)
+        return [metrics.Observation(size, {_CLASS: cls}) for cls, size in sizes.items()]

@@ -1,0 +1,84 @@
+"""What every process of an instrumented system does: a span for a request, a timing for a turn."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any
+
+from opentelemetry import context, propagate, trace
+
+from exeunt._runtime.current import CURRENT
+from exeunt._runtime.handlers import Handler
+from exeunt._runtime.node import Node
+from exeunt._runtime.ref import Target
+from exeunt._runtime.reply import Failed
+from exeunt._runtime.requests import Request
+
+
+class _Trace:
+    """Travels with each message as a propagated variable does, and so marks each turn too."""
+
+    def get(self, default: object) -> dict[str, str]:
+        propagate.inject(carrier := {})  # type: ignore[var-annotated]
+        return carrier
+
+    def set(self, carrier: dict[str, str]) -> _Turn:
+        return _Turn(context.attach(propagate.extract(carrier)))
+
+    def reset(self, turn: _Turn) -> None:
+        context.detach(turn.token)
+        if (cell := CURRENT.get()) is not None and cell.turn is not None:
+            timing = (cell.key, cell.kind.cls.__name__, cell.turn.name, cell.backlog_size())
+            tracer: Any = cell.node.hub.tracer
+            tracer.receive(("turn", *timing, perf_counter() - turn.began))
+
+    def __reduce__(self) -> str:
+        return "TRACE"
+
+
+TRACE = _Trace()
+
+
+class _Turn:
+    __slots__ = ("began", "token")
+
+    var = TRACE
+
+    def __init__(self, token: Any) -> None:
+        self.token = token
+        self.began = perf_counter()
+
+
+class _Outcomes(list[Any]):
+    """Every way of answering a request appends here. A waiter would keep it from being given up."""
+
+    __slots__ = ("span",)
+
+    span: trace.Span
+
+    def append(self, outcome: Any) -> None:
+        super().append(outcome)
+        if self[0] is outcome:
+            if type(outcome) is Failed:
+                kind = type(outcome.error).__name__
+                self.span.set_attribute("error.type", kind)
+                self.span.set_status(trace.StatusCode.ERROR, kind)
+            self.span.end()
+
+
+class Tracing:
+    """The span is the sender's, so a request has one even if it never runs or its process dies."""
+
+    tracer: trace.Tracer
+    hub: Node
+
+    def attach(self, hub: Node) -> None:
+        self.hub = hub
+
+    def carry(self, target: Target, handler: Handler, request: Request) -> Handler:
+        attributes = {"exeunt.actor": str(target), "exeunt.handler": handler.name}
+        name, kind = f"{target.class_name}.{handler.name}", trace.SpanKind.CLIENT
+        request._outcome = outcomes = _Outcomes()
+        outcomes.span = self.tracer.start_span(name, kind=kind, attributes=attributes)
+        with trace.use_span(outcomes.span):
+            return handler.carrying(target.node.propagate)

@@ -1,0 +1,202 @@
+import asyncio
+import json
+import os
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from textual.widgets import DataTable
+
+from exeunt import ActorStopped, DynamicSupervisor, Supervisor, System
+from exeunt._cli import main
+from exeunt._cli.live_view import ROWS, Top
+from exeunt._runtime.inspection import answers, door
+from exeunt.events import LoopBlocked
+from exeunt.testing import Recorder
+from tests.cli import hung
+from tests.cli.hung import MARKUP, Worker, named
+from tests.probe import Probe
+
+ROOT = Path(__file__).parents[2]
+PID = str(os.getpid())
+HERE = f"{hung.__file__}:{Worker.block.__code__.co_firstlineno + 1}"
+
+
+@pytest.fixture
+def actor_loop_factory():
+    return asyncio.new_event_loop
+
+
+def exeunt(*arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert not isinstance(result.exception, Exception)
+    return result.output
+
+
+def rows(pid=PID):
+    return {row["name"]: row for row in json.loads(exeunt("tree", "--json", pid))}
+
+
+async def until(holds):
+    while not (value := await asyncio.to_thread(holds)):
+        await asyncio.sleep(0.02)
+    return value
+
+
+async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(
+    actor_loop, monkeypatch
+):
+    free = threading.Event()
+    monkeypatch.setattr(Worker, "hello", lambda self: free.wait(), raising=True)
+    async with System(inspect=True) as system:
+        await system.spawn(hung.tree())
+        with pytest.raises(ActorStopped):
+            await system.address("db", Worker).ask(Worker.query)
+        await system.address("db", Worker).ask(Worker.hello)
+        for name, handler in (
+            ("api", Worker.wait),
+            ("waiter", Worker.wait),
+            ("deep", Worker.block),
+        ):
+            for _ in range(3):
+                system.address(name, Worker).tell(handler)
+        system.address("slow", Worker).tell(Worker.hello, free)
+        found = await until(lambda: (now := rows())["deep"]["line"] and now)
+        text = await asyncio.to_thread(exeunt, "tree", PID)
+        free.set()
+    keys = ("depth", "placement", "mailbox", "restarts", "turn")
+    assert {name: tuple(row[key] for key in keys) for name, row in found.items()} == {
+        "app": (0, "main", 0, 0, None),
+        "api": (1, "main", 2, 0, "wait"),
+        "slow": (1, "thread", 0, 0, "hello"),
+        "far": (1, "process", 0, 0, None),
+        "db": (2, "process", 0, 1, None),
+        "waiter": (2, "process", 2, 0, "wait"),
+        "deep": (2, "process", found["deep"]["mailbox"], 0, "block"),
+        MARKUP: (1, "main", 0, 0, None),
+    }
+    assert all(found[name]["seconds"] > 0 for name in ("api", "slow", "waiter", "deep"))
+    assert f"blocking at {HERE}" in text and MARKUP in text
+    assert "No process" in exeunt("tree", PID) and not list(door.folder().glob(f"{PID}-*"))
+
+
+async def test_why_goes_back_to_the_root_in_another_process(actor_loop, monkeypatch):
+    monkeypatch.setattr(answers, "HISTORY", 5)
+    async with System(inspect=True) as system:
+        far = Supervisor.spec(named("db"), max_restarts=0).options(placement=hung.OnProcess())
+        app = await system.spawn(Supervisor.spec(named("api"), far, max_restarts=0))
+        await system.spawn(named("alive"))
+        system.address("db", Worker).tell(Worker.query)
+        await app.wait_exit()
+        for _ in range(10):
+            await (await system.spawn(Probe.spec())).stop()
+        text, alive, unknown = [
+            await asyncio.to_thread(exeunt, "why", PID, name)
+            for name in ("api", "alive", "Probe#6")
+        ]
+    chain, _, traceback = text.partition("\n\n")
+    assert "api#2 stopped with Shutdown()" in chain and "panic in query(): OSError" in chain
+    assert "raise OSError(NASTY)" in traceback and "\x1b" not in text
+    assert "is alive" in alive and "no longer in the history" in unknown
+
+
+@pytest.mark.parametrize("where", ["turn", "job"])
+async def test_a_blocked_loop_is_named_while_it_is_held(actor_loop, caplog, where):
+    def look():
+        while "is keeping the event loop" not in caplog.text:
+            free.wait(0.01)
+        seen.update(rows()["it"])
+        free.set()
+
+    def hold(self):
+        free.wait(10)
+
+    async def job():
+        hold(None)
+
+    free, seen, looker = threading.Event(), {}, threading.Thread(target=look)
+    async with System(inspect=True) as system:
+        events, ref = Recorder(system), await system.spawn(Probe.spec().options(name="it"))
+        looker.start()
+        await ref.ask(Probe.do, hold if where == "turn" else lambda self: self.ctx.start_job(job()))
+        event = await events.wait_for(LoopBlocked)
+    looker.join()
+    line = f"{__file__}:{hold.__code__.co_firstlineno + 1}"
+    assert (event.ref, event.line, seen["line"]) == (ref, line, line) and line in caplog.text
+    assert len(events.of(LoopBlocked)) == 1
+
+
+async def test_the_socket_is_private_and_outlives_bad_requests(actor_loop):
+    def send(data):
+        with socket.socket(socket.AF_UNIX) as client, client.makefile("rb") as lines:
+            client.connect(str(path))
+            client.sendall(data)
+            return json.loads(lines.readline())
+
+    async with System(inspect=True):
+        [path] = door.folder().glob(f"{PID}-*")
+        assert [stat.S_IMODE(p.stat().st_mode) for p in (path.parent, path)] == [0o700, 0o600]
+        for data in (b"\xff\n", b"[]\n", b'{"ask": "kill"}\n', b"[" * 4096):
+            assert set(await asyncio.to_thread(send, data)) == {"error"}
+        assert await asyncio.to_thread(send, b'{"ask": "tree"}\n') == {"actors": []}
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can be another user")
+async def test_another_user_is_refused_whatever_the_modes(actor_loop):
+    code = "import os, socket, sys; s = socket.socket(socket.AF_UNIX); os.seteuid(65534)"
+    code += "; s.connect(sys.argv[1]); print(s.recv(9))"
+    async with System(inspect=True):
+        [path] = door.folder().glob(f"{PID}-*")
+        with tempfile.TemporaryDirectory() as open_folder:
+            os.chmod(open_folder, 0o777)
+            os.link(path, exposed := f"{open_folder}/s")
+            os.chmod(exposed, 0o777)
+            command = [sys.executable, "-c", code, exposed]
+            output = await asyncio.to_thread(subprocess.check_output, command, timeout=1.9)
+            assert output == b"b''\n"  # at once, where a client of ours has 2 s to ask
+
+
+def test_it_is_on_under_exeunt_run():
+    command = [sys.executable, "-m", "exeunt", "run", "tests.cli.hung:tree"]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as service:
+        try:
+            assert any("app#1 started" in line for line in service.stderr)
+            assert rows(str(service.pid))["deep"]["state"] == "running"
+        finally:
+            service.terminate()
+    assert not list(door.folder().glob(f"{service.pid}-*"))
+
+
+async def test_top_sorts_a_crowd_and_shows_the_selected_actors_stack(actor_loop):
+    async def shows(part, words):
+        while words not in str(app.query_one(f"#{part}").content):
+            await pilot.pause(0.02)
+
+    async with System(inspect=True) as system:
+        crowd = await system.spawn(DynamicSupervisor.spec())
+        await asyncio.gather(
+            *(crowd.ask(DynamicSupervisor.start_child, Probe.spec()) for _ in range(999))
+        )
+        caller, nasty = await system.spawn(named("caller")), await system.spawn(named(MARKUP))
+        db = await system.spawn(named("db", hung.OnProcess()))
+        caller.tell(Worker.call, "db")
+        for _ in range(7):
+            caller.tell(Worker.hello)
+        nasty.tell(Worker.query)
+        async with (app := Top(int(PID))).run_test(size=(120, 40)) as pilot:
+            await pilot.press("m")
+            await shows("chosen", f"Waiting on {db}.block()")
+            await shows("summary", "1,002 running")
+            await shows("exits", rf"{MARKUP}#1002 panic in query(): OSError('[bold]\x1b[2J\n')")
+            table = app.query_one(DataTable)
+            assert table.row_count == ROWS and str(table.get_row_at(0)[3]) == "7"
+            await pilot.press("slash", "d", "b", "enter")
+            await shows("chosen", "threading.Event().wait()  # here")
+            assert table.row_count == 1
+        caller.kill(), db.kill()

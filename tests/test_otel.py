@@ -1,0 +1,93 @@
+"""With the real SDK."""
+
+import asyncio
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from exeunt import AskTimeout, OnProcess, OnThread, Supervisor, System
+from exeunt.otel import instrument
+from exeunt.testing import idle
+from tests.probe import Probe, block, forever, stopped
+
+
+@pytest.fixture
+def actor_loop_factory():
+    return asyncio.new_event_loop
+
+
+class Telemetry:
+    def __init__(self):
+        self.spans, self.reader = InMemorySpanExporter(), InMemoryMetricReader()
+        self.provider = TracerProvider()
+        self.provider.add_span_processor(SimpleSpanProcessor(self.spans))
+        meters = MeterProvider([self.reader])
+        self.system = instrument(System(), tracer_provider=self.provider, meter_provider=meters)
+
+    def points(self, name):
+        [resource] = self.reader.get_metrics_data().resource_metrics
+        [metric] = [m for m in resource.scope_metrics[0].metrics if m.name == name]
+        return {tuple(point.attributes.values()): point for point in metric.data.data_points}
+
+
+@pytest.fixture
+def otel(actor_loop):
+    return Telemetry()
+
+
+async def test_one_trace_runs_through_threads_and_processes(otel):
+    async def pass_on(self, refs):
+        if refs:
+            return await refs[0].ask(Probe.wait, lambda self: pass_on(self, refs[1:]))
+        with trace.get_tracer("app").start_as_current_span("its own", attributes={"n": 1}):
+            return "done"
+
+    async with otel.system as system:
+        placements = (None, OnProcess(), OnThread(), OnProcess())
+        refs = [await system.spawn(Probe.spec().options(placement=p)) for p in placements]
+        with otel.provider.get_tracer("app").start_as_current_span("root"):
+            assert await pass_on(None, refs) == "done"
+    spans = sorted(otel.spans.get_finished_spans(), key=lambda span: span.start_time)
+    assert [span.name for span in spans] == ["root", *["Probe.wait"] * 4, "its own"]
+    assert [span.parent.span_id for span in spans[1:]] == [s.context.span_id for s in spans[:-1]]
+    assert [span.attributes["exeunt.actor"] for span in spans[1:5]] == list(map(str, refs))
+    assert len({span.context.trace_id for span in spans}) == 1 and spans[-1].attributes == {"n": 1}
+    assert otel.points("exeunt.turn.duration")["Probe", "wait"].count == 4
+
+
+async def test_a_request_has_a_span_however_it_ends(otel):
+    async with otel.system as system:
+        ref = await system.spawn(Probe.spec(log := []))
+        gate = await block(ref)
+        with pytest.raises(AskTimeout):
+            await ref.with_timeout(0.01).ask(Probe.note, "late")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(ref.ask(Probe.note, "given up"), 0.01)
+        gate.set()
+        await stopped(ref.ask(Probe.crash))
+    errors = [span.attributes["error.type"] for span in otel.spans.get_finished_spans()]
+    assert errors == ["AskTimeout", "CancelledError", "ActorStopped"] and len(log) == 1
+
+
+async def test_metrics_count_mailboxes_restarts_and_exits_by_reason(otel):
+    async with otel.system as system:
+        await system.spawn(Supervisor.spec(Probe.spec().options(name="it", shutdown_timeout=0)))
+        address = system.address("it", Probe)
+        await stopped(address.ask(Probe.crash))
+        for _ in range(4):
+            address.tell(Probe.wait, forever)
+        await idle()
+        assert otel.points("exeunt.mailbox.size")[("Probe",)].value == 3
+    assert {key: point.value for key, point in otel.points("exeunt.exits").items()} == {
+        ("Probe", "Panic"): 1,
+        ("Probe", "Killed"): 1,
+        ("Supervisor", "Shutdown"): 1,
+    }
+    assert otel.points("exeunt.restarts")["Probe", "Panic"].value == 1
+    with pytest.raises(RuntimeError, match="running or instrumented"):
+        instrument(system)
