@@ -49,11 +49,8 @@ async def until(holds):
     return value
 
 
-async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(
-    actor_loop, monkeypatch
-):
+async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(actor_loop):
     free = threading.Event()
-    monkeypatch.setattr(Worker, "hello", lambda self: free.wait(), raising=True)
     async with System(inspect=True) as system:
         await system.spawn(hung.tree())
         with pytest.raises(ActorStopped):
