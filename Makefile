@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check verify verify-deep conformance soak installs bench clean
+.PHONY: demo test check verify verify-deep conformance soak installs api bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
@@ -31,6 +31,9 @@ verify-deep: $(VENV)/.dev
 conformance: $(VENV)/.dev
 	npm install --silent --prefix $(VENV) @modelcontextprotocol/conformance@0.2.0-alpha.12
 	$(BIN)/python -m tests.conformance.mcp_suite $(VENV)/node_modules/.bin/conformance
+
+api: $(VENV)/.dev
+	$(BIN)/python -m tests.api | diff tests/api.txt -
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak

@@ -44,7 +44,7 @@ async def reader(work: Work) -> None:
     await work.handoff("shouter")
 
 
-AGENTS = {"reader": reader, "shouter": Command(["sh", "-c", "head -n 1 | tr a-z A-Z"])}
+AGENTS = {"reader": reader, "shouter": Command(["awk", "NR == 1 { print toupper($0) }"])}
 
 
 class Service:

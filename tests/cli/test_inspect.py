@@ -64,7 +64,7 @@ async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(acto
             for _ in range(3):
                 system.address(name, Worker).tell(handler)
         system.address("slow", Worker).tell(Worker.hello, free)
-        found = await until(lambda: (now := rows())["deep"]["line"] and now)
+        found = await until(lambda: (now := rows())["deep"]["line"] and now["slow"]["line"] and now)
         text = await asyncio.to_thread(exeunt, "tree", PID)
         free.set()
     keys = ("depth", "placement", "mailbox", "restarts", "turn")

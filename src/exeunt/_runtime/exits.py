@@ -35,7 +35,7 @@ def die(cell: Cell) -> None:
     if cell.held is not None:
         cell.apply_held()
     if cell.start is not None:
-        alarms.cancel(cell.start.alarm)
+        alarms.cancel(cell.start._alarm)
         cell.start.spec = None
     if cell.belongings is not None:
         cell.belongings.cancel_work()

@@ -60,7 +60,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     never cancels the actor.
     """
 
-    __slots__ = ("_drivers", "_node", "_outcome", "_waiters", "alarm")
+    __slots__ = ("_alarm", "_drivers", "_node", "_outcome", "_waiters")
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -68,7 +68,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         self._outcome: list[Any] = []
         self._waiters: list[Waiter] = []
         self._drivers: dict[object, Generator[Any, None, R_co]] | None = None
-        self.alarm: Alarm | None = None  # a deadline, which ends with the answer
+        self._alarm: Alarm | None = None  # a deadline, which ends with the answer
 
     def result(self) -> R_co:
         """Block until the answer is there. On the loop that must produce it, raise `Deadlock`."""
@@ -152,7 +152,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         if outcomes:
             return False
         outcomes.append(outcome)
-        if self.alarm is not None or self._waiters:
+        if self._alarm is not None or self._waiters:
             self._notify()
         return outcomes[0] is outcome
 
@@ -160,8 +160,8 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         return self._finish(Failed(error))
 
     def _notify(self) -> None:
-        if self.alarm is not None:
-            self.alarm[2] = None
+        if self._alarm is not None:
+            self._alarm[2] = None
         waiters = self._waiters
         while waiters:
             try:

@@ -52,7 +52,7 @@ class Request(Reply[Any]):
         self.is_send = is_send
         self.caller = CURRENT.get()
         self.stage = QUEUED
-        self.alarm = None
+        self._alarm = None
         self.expires: float | None = None  # by the real clock, for a caller on another thread
         self.withdraw: Callable[[], object] | None = None  # tells its keeper that the caller left
 
@@ -72,8 +72,8 @@ class Request(Reply[Any]):
         return self._wait()
 
     def start_clock(self) -> None:
-        if self.timeout is not None and self.alarm is None and not self._outcome:
-            self.alarm = self._node.alarms.after(self.timeout, self.expire)
+        if self.timeout is not None and self._alarm is None and not self._outcome:
+            self._alarm = self._node.alarms.after(self.timeout, self.expire)
 
     def put_off(self, cell: Cell, result: Later) -> None:
         """The handler has returned something that will answer later."""

@@ -157,7 +157,7 @@ class Scheduler:
             cell.busy = False
             cell.request = None
             request._outcome.append(result)
-            if request.alarm is not None or request._waiters:
+            if request._alarm is not None or request._waiters:
                 request._notify()
             caller = request.caller
             if caller is None or caller.calm:

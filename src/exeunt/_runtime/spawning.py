@@ -104,8 +104,8 @@ def started(cell: Cell) -> None:
 def start_clock(cell: Cell) -> None:
     """Begin the `start_timeout`. A start that never waits needs no alarm."""
     start, timeout = cell.start, cell.settings.start_timeout
-    if start is not None and start.alarm is None and timeout is not None:
-        start.alarm = cell.node.alarms.after(timeout, partial(_time_out, cell, timeout))
+    if start is not None and start._alarm is None and timeout is not None:
+        start._alarm = cell.node.alarms.after(timeout, partial(_time_out, cell, timeout))
 
 
 def _await_name(cell: Cell) -> None:

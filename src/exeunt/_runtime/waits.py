@@ -22,7 +22,7 @@ class Start(Reply[Any]):
     def __init__(self, cell: Cell, spec: Spec[Any]) -> None:
         # Reply.__init__, in line, as in Request.
         self._node, self._outcome, self._waiters = cell.node, [], []
-        self._drivers = self.alarm = None
+        self._drivers = self._alarm = None
         self.cell = cell
         self.spec: Spec[Any] | None = spec  # until the instance is made
 
@@ -60,7 +60,7 @@ class Ending(Reply[Any]):
 
     def __init__(self, cell: Cell, until: Phase) -> None:
         self._node, self._outcome, self._waiters = cell.node, [], []
-        self._drivers = self.alarm = None
+        self._drivers = self._alarm = None
         self._cell = cell
         self._until = until
 
@@ -98,7 +98,7 @@ class Ending(Reply[Any]):
 
     def _give_up(self) -> None:
         self._cell.unwatch(self._changed)
-        alarms.cancel(self.alarm)
+        alarms.cancel(self._alarm)
 
     def _source(self) -> Cell:
         return self._cell
@@ -112,7 +112,7 @@ class Ending(Reply[Any]):
 
     def _wait_a_grace(self) -> None:
         """Whoever asks again about a stuck actor may just have freed it."""
-        self.alarm = self._node.hub.alarms.after(self._cell.grace, self._out_of_patience)
+        self._alarm = self._node.hub.alarms.after(self._cell.grace, self._out_of_patience)
 
     def _out_of_patience(self) -> None:
         self._patient = False

@@ -77,8 +77,9 @@ class Stream:
             statements.append((_DELETE, (name, check_name(gone))))
         return self._desk.submit(Write(self._claim, statements))
 
-    async def read(self, upto: int = 2**62) -> tuple[Any, dict[int, Any]]:
+    async def read(self, upto: int | None = None) -> tuple[Any, dict[int, Any]]:
         """The last checkpoint up to a number, or `None`; and the records from it to that number."""
+        upto = 2**62 if upto is None else upto
         rows = await self._query(
             "SELECT number, data, crc FROM exeunt_checkpoints WHERE stream = ? AND number <= ?"
             " ORDER BY number DESC LIMIT 1",

@@ -39,6 +39,10 @@ class Agent:
             raise TypeError(f"{function!r:.200} is not an agent. Give a function or a Command.")
         _check_options(self)
 
+    @property
+    def _run(self) -> Callable[[Work], object]:
+        return self.function
+
     def _check(self, text: str, note: str | None) -> None:
         """Refuse now what could not be given to it later."""
 
@@ -86,7 +90,7 @@ class Command:
                 "The agent takes its task as an argument: it is too long, or has a NUL."
             )
 
-    async def function(self, work: Work) -> str:
+    async def _run(self, work: Work) -> str:
         prompt = _prompt(work.task, work.note, work.previous_output)
         argv: list[Any] = list(self.argv)
         if as_argument := self.input == "argument":

@@ -21,7 +21,7 @@ class Member(Actor):
     """The agent runs as a job, which a stop cancels at once. It does nothing until `begin`."""
 
     def __init__(self, agent: Agent | Command, assignment: Assignment) -> None:
-        self._function: Any = agent.function
+        self._function: Any = agent._run
         self._assignment = assignment
 
     def on_start(self) -> None:

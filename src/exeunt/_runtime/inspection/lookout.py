@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import linecache
+import os
 import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
+from itertools import dropwhile
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from exeunt._runtime.causes import log
 from exeunt._runtime.events import LoopBlocked
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.root import walk
 from exeunt._runtime.scheduler import BLOCKED
-from exeunt._runtime.text import coroutine_frames, coroutine_stack, printable, thread_stack
+from exeunt._runtime.text import coroutine_frames, printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
@@ -118,11 +121,11 @@ class Lookout:
         )
         if blocks or (chosen and node.scheduler.current is cell):
             frames = list(_thread_frames(node))
-            stack, line = thread_stack(node.thread), _own_line(frames)
+            stack, line = _stack(frames[::-1]), _own_line(frames)
             return details._replace(line=line, waiting_on=_awaited(frames), stack=stack)
         if chosen and running is not None:
-            awaited = _awaited(coroutine_frames(running))
-            return details._replace(waiting_on=awaited, stack=coroutine_stack(running))
+            frames = list(coroutine_frames(running))
+            return details._replace(waiting_on=_awaited(frames), stack=_stack(frames))
         return details
 
     def _watch(self) -> None:
@@ -176,17 +179,33 @@ def _thread_frames(node: Node) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _stack(frames: list[FrameType]) -> str:
+    """From the actor's own code inward, with short paths, since it must fit a pane."""
+    lines = []
+    for frame in dropwhile(lambda frame: not _is_own(frame), frames):
+        code, number = frame.f_code, frame.f_lineno
+        if not str(frame.f_globals.get("__name__")).startswith("exeunt."):
+            path = os.sep.join(code.co_filename.split(os.sep)[-2:])
+            source = linecache.getline(code.co_filename, number).strip()
+            lines.append(f"{path}:{number} in {code.co_name}\n    {source}")
+    return "\n".join(lines)
+
+
+def _is_own(frame: FrameType) -> bool:
+    """Neither Exeunt's nor the standard library's."""
+    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    if path == "<string>" and module == "__main__":  # a worker's boot, or `python -c`
+        return frame.f_code.co_name != "<module>"
+    standard = path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in path
+    return not (standard or module.startswith("exeunt."))
+
+
 def _own_line(frames: list[FrameType]) -> str | None:
-    """The innermost line that is neither Exeunt's nor the standard library's."""
-    for frame in frames:
-        path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-        standard = path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in path
-        if not (standard or module.startswith("exeunt.")):
-            return f"{path}:{frame.f_lineno}"
-    return None
+    own = (f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames if _is_own(frame))
+    return next(own, None)
 
 
-def _awaited(frames: Any) -> str | None:
+def _awaited(frames: list[FrameType]) -> str | None:
     for frame in frames:
         if frame.f_code in (Reply._wait.__code__, Reply._block.__code__):
             return str(frame.f_locals["self"]._subject())
