@@ -22,12 +22,12 @@ def actor_loop_factory():
 
 
 class Telemetry:
-    def __init__(self):
+    def __init__(self, **options):
         self.spans, self.reader = InMemorySpanExporter(), InMemoryMetricReader()
         self.provider = TracerProvider()
         self.provider.add_span_processor(SimpleSpanProcessor(self.spans))
         meters = MeterProvider([self.reader])
-        self.system = instrument(System(), tracer_provider=self.provider, meter_provider=meters)
+        self.system = instrument(System(**options), tracer_provider=self.provider, meter_provider=meters)
 
     def points(self, name):
         [resource] = self.reader.get_metrics_data().resource_metrics

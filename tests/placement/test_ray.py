@@ -143,3 +143,20 @@ except ImportError as error:
 def test_bad_options_are_refused_at_the_call(options, words):
     with pytest.raises(ValueError, match=words):
         on_ray(**options)
+
+
+async def test_a_ray_actor_can_be_inspected_and_traced(actor_loop, ray_nodes):
+    from exeunt.ray import OnRay
+
+    otel = Telemetry(inspect=True)
+    async with otel.system as system:
+        near = await system.spawn(Probe.spec())
+        placed = Probe.spec().options(name="far", placement=OnRay(), shutdown_timeout=0.1)
+        far = await system.spawn(placed)
+        await far.ask(Probe.wait, lambda self: near.ask(Probe.note, 1))
+        for _ in range(3):
+            far.tell(Probe.wait, forever)
+        row = await until(lambda: (row := rows()["far"])["turn"] and row["mailbox"] == 2 and row)
+    assert (row["placement"], row["turn"]) == ("ray", "wait")
+    inner, outer = otel.spans.get_finished_spans()
+    assert (inner.name, inner.parent.span_id) == ("Probe.note", outer.context.span_id)

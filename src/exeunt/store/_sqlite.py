@@ -32,7 +32,7 @@ class Sqlite(Database):
         self._lock: sqlite3.Connection | None = None
 
     def open(self) -> None:
-        self._connection = sqlite3.connect(self._path, _PATIENCE, isolation_level=None)
+        self._connection = sqlite3.connect(self._path, timeout=_PATIENCE, isolation_level=None)
         self.run("PRAGMA synchronous = FULL")
         self.run("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
 
@@ -77,7 +77,7 @@ class Sqlite(Database):
     def is_alive(self, owner: int) -> bool:
         path = self._lock_path(owner)
         try:
-            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", 0, uri=True)) as probe:
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
                 probe.execute("SELECT 1 FROM sqlite_master")
         except sqlite3.OperationalError as error:
             if _code(error) == sqlite3.SQLITE_BUSY:
