@@ -27,7 +27,9 @@ class Telemetry:
         self.provider = TracerProvider()
         self.provider.add_span_processor(SimpleSpanProcessor(self.spans))
         meters = MeterProvider([self.reader])
-        self.system = instrument(System(**options), tracer_provider=self.provider, meter_provider=meters)
+        self.system = instrument(
+            System(**options), tracer_provider=self.provider, meter_provider=meters
+        )
 
     def points(self, name):
         [resource] = self.reader.get_metrics_data().resource_metrics

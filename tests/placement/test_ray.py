@@ -15,6 +15,7 @@ from tests.placement.cast import do, wait, whereabouts
 from tests.placement.machine import ended, is_running
 from tests.probe import Probe, forever, stopped
 from tests.ray_cluster import add_node
+from tests.test_otel import Telemetry
 
 pytestmark = pytest.mark.ray
 
@@ -145,13 +146,11 @@ def test_bad_options_are_refused_at_the_call(options, words):
         on_ray(**options)
 
 
-async def test_a_ray_actor_can_be_inspected_and_traced(actor_loop, ray_nodes):
-    from exeunt.ray import OnRay
-
+async def test_a_ray_actor_can_be_inspected_and_traced(actor_loop):
     otel = Telemetry(inspect=True)
     async with otel.system as system:
         near = await system.spawn(Probe.spec())
-        placed = Probe.spec().options(name="far", placement=OnRay(), shutdown_timeout=0.1)
+        placed = Probe.spec().options(name="far", placement=on_ray(), shutdown_timeout=0.1)
         far = await system.spawn(placed)
         await far.ask(Probe.wait, lambda self: near.ask(Probe.note, 1))
         for _ in range(3):

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import subprocess
 import sys
 import threading
@@ -232,6 +233,21 @@ async def test_a_swarm_that_loses_its_store_to_another_ends_its_members(system, 
             await crew.works["a"].ctx.ref.wait_settled()
         with pytest.raises(SwarmError, match="has closed"):
             await started(first, "a")
+
+
+@pytest.mark.real_time
+async def test_a_store_of_format_1_opens_whole(system, tmp_path):
+    async def heir(work):
+        return [work.note, work.previous_output, await work.inbox.get(wait=False)]
+
+    url = f"sqlite:///{shutil.copy(Path(__file__).with_name('format-1.db'), tmp_path)}"
+    async with Swarm(system, {"b": heir}, store=url) as swarm:
+        await swarm.adopt_orphans()
+        assert [(task.text, task.status, task.result) for task in await swarm.collect("team")] == [
+            ("first", "done", "did first"),
+            ("second", "handed_off", None),
+            ("second", "done", ["a note", "from b", "unread"]),
+        ]
 
 
 async def test_bad_use_is_refused(system, crew):
