@@ -95,9 +95,14 @@ class Desk(Actor):
         self.service = service
 
     def do(self, id: str, text: str) -> Deferred[str]:
+        async def work() -> None:
+            try:
+                answer.reply(await self.service.see_through(id, text))
+            except Exception as error:
+                answer.fail(error)
+
         answer = self.ctx.defer()
-        work = self.service.see_through(id, text)
-        self.ctx.start_job(work, then=lambda job: answer.reply(job.result()))
+        self.ctx.start_job(work())
         return answer
 
 

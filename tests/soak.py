@@ -59,20 +59,28 @@ class Soak:
         id = next(self.ids)
         async with httpx2.AsyncClient(trust_env=False, timeout=60) as http:
             while id is not None:
-                async with Client(
-                    streamable_http_client(url, http_client=http), mode=mode
-                ) as client:
-                    desk = await self.call(client, "open_desk") if mode == "auto" else None
-                    for _ in range(20):
-                        answer = await self.call(
-                            client, "do_job", id=str(id), text=f"job {id}", desk=desk
-                        )
-                        if answer is None:
-                            break
-                        assert answer == f"JOB {id}", answer
-                        self.counts["jobs"] += 1
-                        if (id := next(self.ids) if self.going() else None) is None:
-                            break
+                try:
+                    async with Client(
+                        streamable_http_client(url, http_client=http), mode=mode
+                    ) as client:
+                        id = await self.do_jobs(client, id, with_handle=mode == "auto")
+                except* MCPError as errors:
+                    assert "failed to start" in repr(errors)
+                    self.counts["sessions killed as they started"] += 1
+
+    async def do_jobs(self, client, id, *, with_handle):
+        """Returns the id of the job that is next."""
+        desk = await self.call(client, "open_desk") if with_handle else None
+        for _ in range(20):
+            answer = await self.call(client, "do_job", id=str(id), text=f"job {id}", desk=desk)
+            if answer is None:
+                break
+            assert answer == f"JOB {id}", answer
+            self.counts["jobs"] += 1
+            if not self.going():
+                return None
+            id = next(self.ids)
+        return id
 
     async def kill(self):
         while self.going():

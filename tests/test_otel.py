@@ -1,6 +1,8 @@
 """With the real SDK."""
 
 import asyncio
+import copy
+import threading
 
 import pytest
 from opentelemetry import trace
@@ -74,6 +76,29 @@ async def test_a_request_has_a_span_however_it_ends(otel):
         await stopped(ref.ask(Probe.crash))
     errors = [span.attributes["error.type"] for span in otel.spans.get_finished_spans()]
     assert errors == ["AskTimeout", "CancelledError", "ActorStopped"] and len(log) == 1
+
+
+async def test_a_handler_can_mark_its_span_and_ticks_are_not_in_its_trace(otel):
+    def begin(self):
+        trace.get_current_span().set_attribute("mine", 1)
+        self.ctx.tell_every(0.001, lambda: ticks.put_nowait(trace.get_current_span()))
+
+    ticks = asyncio.Queue()
+    async with otel.system as system:
+        await (await system.spawn(Probe.spec())).ask(Probe.do, begin)
+        assert await ticks.get() is trace.INVALID_SPAN
+    assert otel.spans.get_finished_spans()[0].attributes["mine"] == 1
+
+
+async def test_what_cannot_be_pickled_spoils_no_spawn_and_leaves_no_span_open(otel):
+    otel.provider.sampler = copy.copy(otel.provider.sampler)
+    otel.provider.sampler.lock = threading.Lock()
+    system = instrument(System(), tracer_provider=otel.provider)
+    async with system:
+        ref = await system.spawn(Probe.spec().options(placement=OnProcess()))
+        with pytest.raises(TypeError):
+            ref.ask(Probe.note, threading.Lock())
+    assert otel.spans.get_finished_spans()[0].attributes["error.type"] == "TypeError"
 
 
 async def test_metrics_count_mailboxes_restarts_and_exits_by_reason(otel):

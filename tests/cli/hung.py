@@ -16,7 +16,8 @@ class Worker(Actor):
         threading.Event().wait()  # here
 
     async def call(self, name):
-        await self.ctx.system.address(name, Worker).ask(Worker.block)
+        reply = self.ctx.system.address(name, Worker).ask(Worker.block)
+        await asyncio.gather(asyncio.wait_for(reply, 1000))
 
     async def wait(self):
         await asyncio.Event().wait()

@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 import json
 import os
 import socket
@@ -127,6 +128,17 @@ async def test_a_blocked_loop_is_named_while_it_is_held(actor_loop, caplog, wher
     line = f"{__file__}:{hold.__code__.co_firstlineno + 1}"
     assert (event.ref, event.line, seen["line"]) == (ref, line, line) and line in caplog.text
     assert len(events.of(LoopBlocked)) == 1
+
+
+async def test_code_that_holds_the_gil_is_told_of_but_a_crowd_of_short_turns_is_not(actor_loop):
+    async def brief(self):
+        ctypes.PyDLL(None).usleep(2000)
+
+    async with System(inspect=True) as system:
+        events, refs = Recorder(system), [await system.spawn(Probe.spec()) for _ in range(150)]
+        await asyncio.gather(*(ref.ask(Probe.wait, brief) for ref in refs[1:]))
+        await refs[0].ask(Probe.do, lambda self: ctypes.PyDLL(None).usleep(200_000))
+        assert (await events.wait_for(LoopBlocked)).ref == refs[0]
 
 
 async def test_the_socket_is_private_and_outlives_bad_requests(actor_loop):

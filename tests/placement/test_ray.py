@@ -11,6 +11,7 @@ import pytest
 
 from exeunt import AskTimeout, Killed, NoConnection, Supervisor
 from exeunt.events import ChildRestarted
+from tests.cli.test_inspect import rows, until
 from tests.placement.cast import do, wait, whereabouts
 from tests.placement.machine import ended, is_running
 from tests.probe import Probe, forever, stopped

@@ -158,6 +158,13 @@ async def test_an_error_keeps_its_message(stage):
         await ref.ask(Picky.take)
 
 
+async def test_code_that_travels_by_value_keeps_its_file_and_line(stage, events):
+    events.expect_panic(ZeroDivisionError)
+    ref, _ = await stage.probe()
+    reason = (await stopped(do(ref, lambda self: 1 / 0))).reason
+    assert __file__ in reason.traceback and "lambda self: 1 / 0" in reason.traceback
+
+
 async def test_an_outside_sigint_is_a_failure_like_any_signal(stage):
     ref, _ = await stage.probe()
     pid, _ = await do(ref, whereabouts)

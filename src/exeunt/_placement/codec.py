@@ -5,10 +5,12 @@ from __future__ import annotations
 import builtins
 import importlib
 import io
+import marshal
 import os
 import pickle
 import sys
 from contextvars import Context, ContextVar
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -158,6 +160,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _load_or, (_dump(value.value, self.cells), value.fallback)
             except Exception:
                 return _load_or, (None, value.fallback)
+        if kind is CodeType:  # cloudpickle would drop its file's name, and so tracebacks' lines
+            return marshal.loads, (marshal.dumps(value),)
         if kind is Panic:
             error = Fragile(value.error, None)
             return _load_panic, (error, value.type_name, value.message, value.traceback)

@@ -46,7 +46,12 @@ def deliver(target: Target, message: Message) -> bool:
         else:
             message = (tracer.carry(target, handler, request), args, kwargs, request)
     if (packer := target.packer) is not None:
-        message = packer(message)  # on the sender's stack, so that a failure is the sender's
+        try:
+            message = packer(message)  # on the sender's stack, so that a failure is the sender's
+        except Exception as error:
+            if request is not None:
+                request._fail(error)  # which ends its span
+            raise
     if node.thread == get_ident():
         admitted = target.admit(message)
         if request is not None:

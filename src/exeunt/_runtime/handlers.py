@@ -51,6 +51,10 @@ class Handler:
         pairs = [(v, value) for v in variables if (value := v.get(missing)) is not missing]
         return self.with_values(pairs)
 
+    def repeating(self, variables: Iterable[ContextVar[Any]]) -> Handler:
+        """`carrying`, for one of an endless series of turns. A tracer treats those differently."""
+        return self.carrying([getattr(v, "for_repeats", v) for v in variables])
+
     def with_values(self, carried: Iterable[tuple[ContextVar[Any], object]]) -> Handler:
         if not carried:
             return self

@@ -108,7 +108,7 @@ async def _feed_from_thread(cell: Cell, items: Iterable[Any], handler: Handler) 
 
 async def _hand_over(cell: Cell, handler: Handler, item: object) -> None:
     request = Request(cell, handler.name, None, False)
-    cell.enqueue((handler.carrying(cell.node.propagate), (item,), None, request))
+    cell.enqueue((handler.repeating(cell.node.propagate), (item,), None, request))
     try:
         await request
     except handler.raises as error:

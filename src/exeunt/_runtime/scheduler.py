@@ -171,8 +171,7 @@ class Scheduler:
     def overran(self, cell: Cell, late: float) -> None:
         """The slice is used up, and `cell` kept the thread `late` seconds beyond it."""
         # On a placed node, blocking is what the placement is for.
-        # A lookout has told of it already.
-        if late > BLOCKED and cell.turn and not (self._node.warden or self._node.lookout):
+        if late > BLOCKED and cell.turn and not (self._node.warden or self._was_told_of(cell)):
             name = cell.turn.name
             self._node.emit(LoopBlocked(cell.ref, name, late + SLICE))
             log.warning(
@@ -183,6 +182,11 @@ class Scheduler:
             self.resting = True
             self.until = 0.0
             self._rest(_REST_ITERATIONS)
+
+    def _was_told_of(self, cell: Cell) -> bool:
+        """A lookout tells at once, unless the code holds the GIL."""
+        lookout = self._node.lookout
+        return lookout is not None and lookout.announced is cell
 
     def _rest(self, iterations: int) -> None:
         if iterations >= 0:

@@ -34,7 +34,7 @@ class Timer:
         self._interval = delay if repeat else None
         self._due = cell.node.loop.time() + delay
         handler = Handler(method.name, Timer._tick, method.is_async, method.raises)
-        self._handler = handler.carrying(cell.node.propagate)
+        self._handler = (handler.repeating if repeat else handler.carrying)(cell.node.propagate)
         if cell.life.phase < EXITING:
             self._call = call
             self._alarm = cell.node.alarms.after(delay, self._ring)

@@ -76,20 +76,20 @@ def _sure_taker(node: Node, event: str) -> Edge | None:
 def _reachable(tree: Tree, shadows: dict[Edge, Edge]) -> set[Node]:
     reached: set[Node] = set()
     targeted: set[Node] = set()
-    todo = [[tree.root]]
-    while todo:
-        targets = todo.pop()
+    pending = [[tree.root]]
+    while pending:
+        targets = pending.pop()
         on_the_way = {node for target in targets for node in target.lineage()}
         for node in on_the_way:
             if node in targets and node not in targeted:
                 targeted.add(node)
-                todo.append(node.children if node.kind == "parallel" else node.defaults)
+                pending.append(node.children if node.kind == "parallel" else node.defaults)
             elif node.kind == "parallel":
-                todo += ([c] for c in node.children if c not in on_the_way and c not in targeted)
+                pending += ([c] for c in node.children if c not in on_the_way and c not in targeted)
             if node not in reached:
                 reached.add(node)
                 edges = (e for e in node.edges if not _is_on_done(e) or _can_finish(node))
-                todo += (edge.targets for edge in edges if edge not in shadows)
+                pending += (edge.targets for edge in edges if edge not in shadows)
     return reached
 
 

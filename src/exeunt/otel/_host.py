@@ -10,6 +10,7 @@ from opentelemetry import metrics, trace
 from opentelemetry.sdk.trace import Tracer
 
 from exeunt import System
+from exeunt._placement.codec import Fragile
 from exeunt._runtime.root import walk
 from exeunt.events import ActorExited, ChildRestarted, Event
 from exeunt.otel._tracing import TRACE, Tracing
@@ -75,7 +76,7 @@ class _InHost(Tracing):
             self._far.pop(cell.key, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InWorker, (sdk.sampler if (sdk := self._sdk()) else None,)
+        return InWorker, (Fragile(sdk.sampler, None) if (sdk := self._sdk()) else None,)
 
     def _sdk(self) -> Tracer | None:
         """Looked up anew, since the global provider may be set after `instrument`."""

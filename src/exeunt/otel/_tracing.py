@@ -5,7 +5,11 @@ from __future__ import annotations
 from time import perf_counter
 from typing import Any
 
-from opentelemetry import context, propagate, trace
+from opentelemetry import context, trace
+from opentelemetry.baggage.propagation import W3CBaggagePropagator
+from opentelemetry.context import Context
+from opentelemetry.propagators.composite import CompositePropagator
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from exeunt._runtime.current import CURRENT
 from exeunt._runtime.handlers import Handler
@@ -14,16 +18,40 @@ from exeunt._runtime.ref import Target
 from exeunt._runtime.reply import Failed
 from exeunt._runtime.requests import Request
 
+# Not the global one, which may be set to carry nothing, and need not be the same in a worker.
+_WIRE = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
+
+
+class _Carried:
+    """A context, which becomes text only if it goes to another process."""
+
+    __slots__ = ("context",)
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        headers: dict[str, str] = {}
+        _WIRE.inject(headers, self.context)
+        return _arrive, (headers,)
+
+
+def _arrive(headers: dict[str, str]) -> _Carried:
+    return _Carried(_WIRE.extract(headers, Context()))
+
 
 class _Trace:
     """Travels with each message as a propagated variable does, and so marks each turn too."""
 
-    def get(self, default: object) -> dict[str, str]:
-        propagate.inject(carrier := {})  # type: ignore[var-annotated]
-        return carrier
+    @property
+    def for_repeats(self) -> _Trace:
+        return _Tick()
 
-    def set(self, carrier: dict[str, str]) -> _Turn:
-        return _Turn(context.attach(propagate.extract(carrier)))
+    def get(self, default: object) -> _Carried:
+        return _Carried(context.get_current())
+
+    def set(self, carried: _Carried) -> _Turn:
+        return _Turn(context.attach(carried.context))
 
     def reset(self, turn: _Turn) -> None:
         context.detach(turn.token)
@@ -34,6 +62,13 @@ class _Trace:
 
     def __reduce__(self) -> str:
         return "TRACE"
+
+
+class _Tick(_Trace):
+    """Or else a heartbeat would make one endless trace of the request that started it."""
+
+    def get(self, default: object) -> _Carried:
+        return _Carried(Context())
 
 
 TRACE = _Trace()

@@ -10,6 +10,7 @@ import stat
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -44,12 +45,25 @@ def open_on(hub: Node) -> None:
     hub.on_close.append(lookout.close)
     answers = Answers(hub, lookout)
     try:
+        _sweep()
         door = _Door(folder() / f"{os.getpid()}-{hub.origin[:8]}.sock", answers.to)
     except OSError as error:
         log.warning("This system cannot be inspected: %s", error)
     else:
         hub.subscribers.subscribe(answers.note)
         hub.on_close.append(door.close)
+
+
+def _sweep() -> None:
+    """A program that is killed leaves its socket behind."""
+    for path in folder().glob("*.sock"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if time.time() - path.stat().st_mtime > _PATIENCE:  # or it may be about to listen
+                try:
+                    probe.connect(str(path))
+                except ConnectionRefusedError:
+                    path.unlink()
 
 
 class _Door:
@@ -97,6 +111,8 @@ class _Door:
         client.settimeout(_PATIENCE)
         with client.makefile("rb") as lines:
             line = lines.readline(_LONGEST_REQUEST)
+        if not line:
+            return
         try:
             answer = self._answer(json.loads(line))
         except Exception as error:

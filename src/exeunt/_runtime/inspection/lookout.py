@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import linecache
-import os
-import sys
-import sysconfig
 import threading
-from collections.abc import Callable, Iterator
-from itertools import dropwhile
+from collections.abc import Callable
 from time import monotonic
-from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from exeunt._runtime.causes import log
 from exeunt._runtime.events import LoopBlocked
-from exeunt._runtime.reply import Reply
+from exeunt._runtime.inspection.frames import awaited, own_line, stack_of, thread_frames
 from exeunt._runtime.root import walk
 from exeunt._runtime.scheduler import BLOCKED
 from exeunt._runtime.text import coroutine_frames, printable
@@ -28,7 +22,6 @@ Key: TypeAlias = tuple[str, int]
 
 _LOOK_EVERY = 0.025
 _REPORT_EVERY = 0.4  # from a worker that is too blocked to hear a request
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Details(NamedTuple):
@@ -60,7 +53,9 @@ class Lookout:
         self._hub = hub
         self._report = report
         self._pinged: dict[Node, float] = {}
-        self._announced = self._reported = 0.0
+        self._suspect: Cell | None = None
+        self.announced: Cell | None = None  # for as long as it keeps the hub
+        self._suspected_at = self._reported = 0.0
         self._asked: tuple[float, Key | None] | None = None
         self._wake = threading.Event()
         self._over = False
@@ -120,12 +115,19 @@ class Lookout:
             type(placement).__name__.removeprefix("On").lower() if placement else None,
         )
         if blocks or (chosen and node.scheduler.current is cell):
-            frames = list(_thread_frames(node))
-            stack, line = _stack(frames[::-1]), _own_line(frames)
-            return details._replace(line=line, waiting_on=_awaited(frames), stack=stack)
+            frames = list(thread_frames(node.thread))
+            stack, line = stack_of(frames[::-1]), own_line(frames)
+            return details._replace(line=line, waiting_on=awaited(frames), stack=stack)
         if chosen and running is not None:
+            assert runner is not None
             frames = list(coroutine_frames(running))
-            return details._replace(waiting_on=_awaited(frames), stack=_stack(frames))
+            return details._replace(waiting_on=awaited(frames, runner.task), stack=stack_of(frames))
+        if chosen and cell.belongings is not None:
+            for job in list(cell.belongings.jobs)[:1]:
+                frames = list(coroutine_frames(job.task.get_coro()))
+                return details._replace(
+                    waiting_on=awaited(frames, job.task), stack=stack_of(frames)
+                )
         return details
 
     def _watch(self) -> None:
@@ -146,17 +148,20 @@ class Lookout:
         blocked = self._held_for(hub) > BLOCKED
         asked, self._asked = self._asked, None
         if self._report is None:
-            if blocked and self._announced != (since := self._pinged.get(hub, 0.0)):
-                self._announced = since
-                self._announce()
+            self._follow_blocker()
         elif asked or (blocked and monotonic() > self._reported + _REPORT_EVERY):
             self._report(self.survey(*asked or (0,)))
             self._reported = monotonic()
 
-    def _announce(self) -> None:
+    def _follow_blocker(self) -> None:
+        """Many short turns can keep a ping waiting too, but none of those is to blame."""
         hub = self._hub
-        if (cell := hub.blocker()) is not None:
-            details, held = self._details(cell, True, False), self._held_for(hub)
+        cell = hub.blocker() if self._held_for(hub) else None
+        if cell is not self._suspect:
+            self._suspect, self._suspected_at, self.announced = cell, monotonic(), None
+        held = monotonic() - self._suspected_at + _LOOK_EVERY
+        if cell is not None and cell is not self.announced and held > BLOCKED:
+            self.announced, details = cell, self._details(cell, True, False)
             hub.emit(LoopBlocked(cell.ref, details.turn or "", held, details.line))
             log.warning(
                 "%s is keeping the event loop, at %s. Move blocking work to ctx.run_in_thread().",
@@ -169,44 +174,3 @@ class Lookout:
     def _held_for(self, node: Node) -> float:
         held = monotonic() - self._pinged.get(node, float("inf"))
         return held if held > _LOOK_EVERY else 0.0
-
-
-def _thread_frames(node: Node) -> Iterator[FrameType]:
-    """Innermost first."""
-    frame = sys._current_frames().get(node.thread)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _stack(frames: list[FrameType]) -> str:
-    """From the actor's own code inward, with short paths, since it must fit a pane."""
-    lines = []
-    for frame in dropwhile(lambda frame: not _is_own(frame), frames):
-        code, number = frame.f_code, frame.f_lineno
-        if not str(frame.f_globals.get("__name__")).startswith("exeunt."):
-            path = os.sep.join(code.co_filename.split(os.sep)[-2:])
-            source = linecache.getline(code.co_filename, number).strip()
-            lines.append(f"{path}:{number} in {code.co_name}\n    {source}")
-    return "\n".join(lines)
-
-
-def _is_own(frame: FrameType) -> bool:
-    """Neither Exeunt's nor the standard library's."""
-    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-    if path == "<string>" and module == "__main__":  # a worker's boot, or `python -c`
-        return frame.f_code.co_name != "<module>"
-    standard = path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in path
-    return not (standard or module.startswith("exeunt."))
-
-
-def _own_line(frames: list[FrameType]) -> str | None:
-    own = (f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in frames if _is_own(frame))
-    return next(own, None)
-
-
-def _awaited(frames: list[FrameType]) -> str | None:
-    for frame in frames:
-        if frame.f_code in (Reply._wait.__code__, Reply._block.__code__):
-            return str(frame.f_locals["self"]._subject())
-    return None
