@@ -1,6 +1,7 @@
 import asyncio
 import socket
 import time
+from contextlib import closing
 
 import pytest
 
@@ -45,6 +46,24 @@ async def test_time_does_not_jump_over_a_thread_or_over_input_that_is_ready(acto
             theirs.send(b"line\n")
             assert await reader.readline() == b"line\n"
     writer.close()
+    await writer.wait_closed()
+
+
+@pytest.mark.parametrize("hops", range(4))
+async def test_input_that_the_last_callback_made_ready_is_read_before_time_jumps(actor_loop, hops):
+    def send_after(hops):
+        if hops:
+            loop.call_soon(send_after, hops - 1)
+        else:
+            theirs.send(b"line\n")
+
+    loop = asyncio.get_running_loop()
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    loop.call_later(1, send_after, hops)
+    with theirs, closing(writer):
+        async with asyncio.timeout(30):
+            assert await reader.readline() == b"line\n"
     await writer.wait_closed()
 
 

@@ -78,10 +78,10 @@ class Owner(Actor):
                     await pending[0]
                     journal.commit(pending)
         except Exception:
+            if self._fenced is not None:
+                await self._stream.release()
             if journal.step < 0:
                 self.ctx.stop()
-            elif self._fenced is not None:
-                await self._stream.release()
             raise
         self._fenced = None
         self._resume()

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-# Input that is ready is read in one iteration, and acted on in the next.
-_QUIET_ITERATIONS = 2
+# One in which the last callback is scheduled, one in which it runs and may make input ready, and
+# one in which that input is read.
+_QUIET_ITERATIONS = 3
 
 
 class Lull:
