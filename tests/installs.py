@@ -60,7 +60,8 @@ if __name__ == "__main__":
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert set(project["optional-dependencies"]) == set(USES)
     with tempfile.TemporaryDirectory() as name:
-        folder, url = Path(name), f"git+{ROOT.as_uri()}"
+        folder = Path(name)
+        url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # pip 23 wants a host after @
         must(run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, url))
         for source in (next(folder.glob("*.whl")).as_uri(), url):
             for extra in (None, *USES):
