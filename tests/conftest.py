@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import signal
 import sys
 from functools import partial
 
@@ -11,6 +12,10 @@ from exeunt.testing import virtual_loop
 from tests import postgres
 
 _DATABASES = itertools.count()
+
+# A shell's `&` has SIGINT ignored, which the programs that tests interrupt would inherit.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 LOOPS = {"asyncio": asyncio.new_event_loop}
 if sys.platform != "win32":
