@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import signal
 import socket
 import sys
 import threading
@@ -71,13 +72,15 @@ class Events(EventStore):
         return stream_id
 
 
-def make_host(log, *, auth=False, placed=False, events=False, delay=0, **options):
+def make_host(log, *, auth=False, placed=False, events=False, delay=0, late=None, **options):
     @asynccontextmanager
     async def lifespan(server):
         try:
             yield
         finally:
             write(log, "lifespan over")
+            if late:
+                signal.raise_signal(late)
 
     settings = AuthSettings(issuer_url="http://127.0.0.1", resource_server_url=None)
     guarded = {"auth": settings, "token_verifier": Tokens()} if auth else {}

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -205,8 +206,9 @@ async def test_sigterm_over_stdio_cleans_up_though_the_input_stays_open(serve):
     assert b"shutting down" in served.process.stdout.read()
 
 
-async def test_the_end_of_the_input_closes_though_a_tool_blocks(serve):
-    served = serve(way="stdio")
+@pytest.mark.parametrize("late_signal", [None, signal.SIGTERM])
+async def test_the_end_of_the_input_closes_though_a_tool_blocks(serve, late_signal):
+    served = serve(way="stdio", late=late_signal)
     for request in (rpc("initialize", HELLO), tool("block")):
         served.process.stdin.write(f"{json.dumps(request)}\n".encode())
     served.process.stdin.flush()
@@ -214,6 +216,8 @@ async def test_the_end_of_the_input_closes_though_a_tool_blocks(serve):
     served.process.stdin.close()
     await served.until("lifespan over")
     assert served.story()[2:-1] == cleanup("Shutdown('closed')")
+    if late_signal:
+        assert served.process.wait(10) == -late_signal
 
 
 async def test_an_initialize_that_is_given_up_leaves_no_session(serve):

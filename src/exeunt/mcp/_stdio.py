@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import anyio
@@ -17,15 +17,8 @@ from exeunt.mcp._running import Running
 
 async def serve(server: Any, running: Callable[[], Running | None]) -> None:
     """The end of the input is a close, and a signal is a shutdown. `server` is low-level."""
-    loop = asyncio.get_running_loop()
-    signals: list[int] = []
     writer, reader = anyio.create_memory_object_stream[Any]()
     over = asyncio.Event()
-
-    def signalled(number: int) -> None:
-        signal.signal(number, signal.SIG_DFL)  # so a second one ends the process
-        signals.append(number)
-        over.set()
 
     async def relay(messages: Any) -> None:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
@@ -40,15 +33,36 @@ async def serve(server: Any, running: Callable[[], Running | None]) -> None:
             await (run.shutdown() if signals else run.end())
         writer.close()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        with suppress(NotImplementedError, RuntimeError):  # on Windows, or on another thread
-            loop.add_signal_handler(number, signalled, number)
     async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as group:
-        group.start_soon(relay, incoming)
-        group.start_soon(finish)
-        await server.run(reader, outgoing, server.create_initialization_options())
-        sys.stdout.flush()  # what tools have printed, while it still goes to standard error
+        with _catching(over) as signals:
+            group.start_soon(relay, incoming)
+            group.start_soon(finish)
+            await server.run(reader, outgoing, server.create_initialization_options())
+            sys.stdout.flush()  # what tools have printed, while it still goes to standard error
         if signals:
             await asyncio.sleep(0.05)  # for the last answers to be written
             signal.raise_signal(signals[0])  # nothing else ends the thread that waits for input
         group.cancel_scope.cancel()
+
+
+@contextmanager
+def _catching(caught: asyncio.Event) -> Iterator[list[int]]:
+    """Not by the loop's own handlers, which would lose a signal that comes as the block ends."""
+    loop = asyncio.get_running_loop()
+    signals: list[int] = []
+
+    def signalled(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # so a second one ends the process
+        signals.append(number)
+        loop.call_soon_threadsafe(caught.set)
+
+    before = {}
+    with suppress(ValueError):  # on another thread
+        before = {n: signal.signal(n, signalled) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        for caught_one in signals:
+            signal.signal(caught_one, signal.SIG_DFL)
