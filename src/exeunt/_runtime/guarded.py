@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from exeunt import _marks
+
 _GUARDIAN = os.path.join(os.path.dirname(__file__), "guardian.py")
 _TO_ALL = 128
 
@@ -55,7 +57,9 @@ class Guarded:
         self._heard = b""
         self._loop = asyncio.get_running_loop()
         words = [os.fsencode(word) for word in argv]
-        variables = os.environ if env is None else env
+        self._mark = _marks.new_mark()
+        marks = f"{os.environ.get(_marks.VARIABLE, '')} {self._mark}".strip()
+        variables = {**(os.environ if env is None else env), _marks.VARIABLE: marks}
         environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         if any(b"\0" in text for text in (*words, *environment, *environment.values())):
             raise ValueError("A command and its environment cannot hold a NUL. Remove it.")
