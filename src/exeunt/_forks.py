@@ -26,6 +26,7 @@ def let_go_in_forks(holder: T, let_go: Callable[[T], object]) -> None:
     """Call `let_go(holder)` in each fork, for as long as `holder` exists.
 
     It must close the fork's copies without touching what they refer to, which is the parent's.
+    A fork of that fork calls it again.
     """
     _held[holder] = let_go
 
@@ -71,9 +72,7 @@ def _after_fork() -> None:
 def _in_fork() -> None:
     while _replaced:
         _restore(_replaced.pop())
-    held = list(_held.items())
-    _held.clear()
-    for holder, let_go in held:
+    for holder, let_go in list(_held.items()):
         with suppress(OSError):
             let_go(holder)
     _after_fork()

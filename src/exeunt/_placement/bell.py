@@ -12,8 +12,14 @@ class BellLoop(asyncio.SelectorEventLoop):
     """While it has no I/O to watch, it sleeps on a lock, which saves five system calls a wake."""
 
     def __init__(self) -> None:
+        self._closed = True  # for `__del__`, in case there is no descriptor to be had
         self._sleeper = _Sleeper()
-        super().__init__(self._sleeper)
+        try:
+            super().__init__(self._sleeper)
+        except BaseException:
+            self._closed = True
+            self._sleeper.close()
+            raise
 
     def _write_to_self(self) -> None:
         # A sleeper sets the flag and then reads the bell, so one of the two always reaches it.

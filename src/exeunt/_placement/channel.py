@@ -16,22 +16,24 @@ from threading import get_ident
 from typing import Any, Protocol, TypeAlias
 
 from exeunt._placement import codec
+from exeunt._placement.backlog import Frame
 from exeunt._placement.codec import Packed
-from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
+from exeunt._placement.proxy import Identity, Outcome, Proxy, is_kill, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
 from exeunt._runtime import delivery, links, signals, spawning
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.cell import Cell
+from exeunt._runtime.errors import ActorStopped
 from exeunt._runtime.events import DeadLetter
 from exeunt._runtime.handlers import FENCE, Handler, Message
 from exeunt._runtime.names import Route
 from exeunt._runtime.node import Node
 from exeunt._runtime.ref import Ref, Target
 from exeunt._runtime.reply import Failed
-from exeunt._runtime.requests import BEGUN, DEFERRED, Request
+from exeunt._runtime.requests import BEGUN, DEFERRED, QUEUED, Request
+from exeunt._runtime.text import show
 
-Frame: TypeAlias = tuple[Any, ...]
 Key: TypeAlias = tuple[str, int]
 
 _OPERATIONS: dict[str, Callable[..., object]] = {
@@ -42,13 +44,18 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
         *(spawning.grant, spawning.refuse),
     )
 }
+# These only inform. If any other frame is lost, the two ends no longer agree.
+_DISPENSABLE = ("dead_letter", "event", "log", "surveyed", "telemetry")
+_DROPPED = object()
 
 
 class Transport(Protocol):
     """Carries frames in order, and hands those that arrive to `Channel.receive` on the hub."""
 
-    def send(self, frame: Frame) -> None:
-        """Queue a frame for the next batch."""
+    def send(
+        self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
+    ) -> None:
+        """Queue a frame for the next batch. The rest is for a `Backlog`, if it keeps one."""
 
     def flush(self, *, wait: bool = False) -> None:
         """Send the batch now. With `wait`, return only once it is out of this process."""
@@ -57,7 +64,17 @@ class Transport(Protocol):
 class Served(Request):
     """A request that came over a channel. If it goes on over another, its answer stays packed."""
 
-    __slots__ = ()
+    __slots__ = ("addressee",)
+
+    addressee: object
+
+    def was_dropped(self, outcome: object) -> bool:
+        """Whether it failed unbegun at its addressee's death, of which the other end knows all."""
+        cell = self.target
+        if self.stage != QUEUED or cell is not self.addressee or not isinstance(cell, Cell):
+            return False
+        error = outcome.error if type(outcome) is Failed else None
+        return type(error) is ActorStopped and error.reason is cell.life.reason
 
 
 class Sealed:
@@ -76,7 +93,7 @@ class Channel:
         self.limit = limit
         self.packer = partial(codec.pack_message, limit)
         self.transport: Transport
-        self.closed = False
+        self.closed = self.broken = False
         self.proxies: dict[Key, Proxy] = {}  # for the actors that lie this way
         self.exported: dict[Cell, None] = {}  # the cells whose lives are reported this way
         self.asked: dict[int, Request] = {}
@@ -92,14 +109,27 @@ class Channel:
         takers = self._takers
         for frame in frames:
             try:
-                if not self.closed:
+                if not (self.closed or self.broken):
                     takers[frame[0]](*frame[1:])
-            except Exception:
+            except Exception as error:
                 log.exception("The runtime failed on a %r frame", frame[0])
-        self.hub.scheduler.hurry()
+                if frame[0] not in _DISPENSABLE:
+                    self.break_off(error)
+
+    def break_off(self, error: BaseException) -> None:
+        """A frame has been lost, so the worker must end, with one reason for all its actors."""
+        if not self.broken:
+            self.broken = True
+            self.end_broken(f"its channel failed with {show(error)}")
+
+    def end_broken(self, what: str) -> None:
+        raise NotImplementedError
 
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
         """A kill has been sent."""
+
+    def has_died(self, proxy: Proxy) -> None:
+        """Its proxy has reached the death point."""
 
     def expect_settling(self, proxy: Proxy) -> None:
         """It has been told to end."""
@@ -176,14 +206,20 @@ class Channel:
 
     # Signals and links.
 
-    def send_operation(self, proxy: Proxy, operation: Callable[..., object], args: Any) -> None:
+    def send_operation(
+        self, proxy: Proxy, operation: Callable[..., object], args: Any, *, drops_backlog: bool
+    ) -> None:
         if operation is signals.receive:
             signal = args[0]
             source = signal.source and signal.source.ref
-            args = (source, signal.reason, signal.cause, signal.from_parent)
+            args = (source, codec.loose(signal.reason), signal.cause, signal.from_parent)
         else:
-            args = tuple(arg.ref if isinstance(arg, Cell) else arg for arg in args)
-        self.send("operation", proxy.key, operation.__name__, self.to_wire(codec.pack(args)))
+            args = tuple(arg.ref if isinstance(arg, Cell) else codec.loose(arg) for arg in args)
+        if drops_backlog and not self.closed:
+            self.transport.flush()  # what has room goes first, as an idle pool would begin it
+        if not self.closed:
+            frame = ("operation", proxy.key, operation.__name__, self.to_wire(codec.pack(args)))
+            self.transport.send(frame, proxy if drops_backlog else None)
 
     def on_operation(self, key: Key, name: str, wire: Any) -> None:
         loaded = self.from_wire(wire).load(self.hub)
@@ -197,8 +233,10 @@ class Channel:
                 args[0].do(links.end_unlink, cell)
         elif isinstance(cell, Proxy):
             cell.relay(operation, args)
-        elif operation is signals.kill:
-            signals.send_kill(cell, *args)
+            if is_kill(operation, args):
+                self.send("passed_on", key)
+        elif is_kill(operation, args):
+            signals.send_kill(cell, args[0] if operation is signals.kill else args[0].cause)
         else:
             # The proxy of the peer takes the peer's end, and so makes the notice at its death.
             if operation is links.accept_link:
@@ -207,9 +245,14 @@ class Channel:
                 links.drop_link(args[0], cell)
             cell.do(operation, *args)
 
+    def on_passed_on(self, key: Key) -> None:
+        """The other end has passed a kill on, so a later hop keeps its deadline."""
+
     # Messages.
 
-    def send_message(self, key: object, message: Message, promised: bool) -> None:
+    def send_message(
+        self, key: object, proxy: Proxy | None, message: Message, promised: bool
+    ) -> None:
         handler, args, _, request = message
         body, serial, is_send = None, 0, False
         if isinstance(args, Packed):
@@ -221,7 +264,7 @@ class Channel:
             request.withdraw = partial(self._withdraw, serial)
         if not self.closed:
             frame = ("message", key, handler.name, args, body, serial, is_send, promised)
-            self.transport.send(frame)
+            self.transport.send(frame, proxy, message)
 
     def find_target(self, key: Any) -> Target | None:
         return self.hub.known.get(key)
@@ -236,6 +279,7 @@ class Channel:
             request = self.serving[serial] = Served(
                 target or Route(hub, "it", None), name, None, is_send
             )
+            request.addressee = target
             request._waiters.append(partial(self._answered, serial, request))
         if isinstance(target, Cell):
             handler = target.handlers.get(name) or (target.model.named(name) if name else FENCE)
@@ -246,16 +290,20 @@ class Channel:
         elif target is not None:
             target.admit((Handler(name), args, None, request), promised)
         else:
-            hub.emit(DeadLetter(None, None, name, "dead", (), {}))
+            if hub.subscribers.active:
+                message = (Handler(name), args, None, None)
+                _, args, kwargs = delivery.contents(Route(hub, "it", None), message)
+                hub.emit(DeadLetter(None, None, name, "dead", args, kwargs))
             if request is not None:
                 delivery.fail(request, NO_PROC, Cause("it had already ended"))
 
     def _answered(self, serial: int, request: Served) -> None:
         """On the thread that answered, so that the result is packed before anything changes it."""
         outcome = request._outcome[0]
-        kind = type(outcome)
-        if not (kind in codec.SCALARS or kind is Sealed or codec.is_plain(outcome)):
-            outcome = self._seal(outcome, request.name)
+        if not (codec.is_plain(outcome) or type(outcome) is Sealed):
+            outcome = (
+                _DROPPED if request.was_dropped(outcome) else self._seal(outcome, request.name)
+            )
         if self.hub.thread == get_ident():
             self._send_reply(serial, outcome)
         else:
@@ -273,6 +321,9 @@ class Channel:
     def _send_reply(self, serial: int, outcome: object) -> None:
         request = self.serving.pop(serial, None)
         if request is None:  # it was withdrawn, or the channel has closed
+            return
+        if outcome is _DROPPED:  # there may be very many, and an error is slow to pack
+            self.transport.send(("dropped", serial))
             return
         if type(outcome) is Sealed:
             body = self.to_wire(outcome.packed)
@@ -307,6 +358,12 @@ class Channel:
             else:
                 request._fail(value)
 
+    def on_dropped(self, serial: int) -> None:
+        if request := self.asked.pop(serial, None):
+            request.withdraw, request.stage = None, QUEUED
+            assert isinstance(request.target, Proxy)
+            request.target.fail_unbegun(request)
+
     def _withdraw(self, serial: int) -> None:
         if request := self.asked.pop(serial, None):
             self.send("withdraw", serial)
@@ -332,7 +389,7 @@ class Channel:
 def _state_of(cell: Cell, *, brief: bool = False) -> Frame:
     """A `brief` one has no refs in it, so that introductions cannot lead round in a circle."""
     phase, has_started, outcome = cell.life.phase, cell.start is None, outcome_of(cell)
-    packed = outcome and codec.pack(tuple(outcome))
+    packed = outcome and codec.pack((codec.loose(outcome.reason), *outcome[1:]))
     if outcome and packed and packed.cells and brief:
         packed = codec.pack((codec.without_refs(outcome.reason), outcome.cause, None))
     return int(phase), has_started, packed, cell.stuck

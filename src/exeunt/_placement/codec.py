@@ -5,18 +5,17 @@ from __future__ import annotations
 import builtins
 import importlib
 import io
-import marshal
 import os
 import pickle
 import sys
+from contextlib import suppress
 from contextvars import Context, ContextVar
-from types import CodeType
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
-import cloudpickle
-
+from exeunt._placement import script
+from exeunt._placement.script import Call
 from exeunt._rules.reasons import ExitReason, Failure, Panic, Shutdown
+from exeunt._runtime.errors import Ended
 from exeunt._runtime.names import Address
 from exeunt._runtime.placement import Parcel
 from exeunt._runtime.ref import Ref
@@ -27,14 +26,15 @@ if TYPE_CHECKING:
     from exeunt._runtime.handlers import Message
     from exeunt._runtime.node import Node
 
-SCALARS = frozenset({type(None), bool, int, float})
-_FEW, _SHORT = 4, 200  # so many texts of this length are under any limit
+SCALARS = frozenset({type(None), bool, float})
+_FEW, _SHORT, _SMALL = 4, 200, 2**64  # one such text is under any limit
+_ROOMY = 4096  # and a few are under this one
+_LONGEST_CHAIN = 20
 
 # While unpacking: the hub, and the cells that the bytes refer to.
 _UNPACKING: ContextVar[tuple[Node, list[Cell]]] = ContextVar("exeunt.unpacking")
 
 # These are facts about this interpreter, as cloudpickle's own table of classes is.
-_complete_classes: WeakSet[type] = WeakSet()
 _variable_names: dict[ContextVar[Any], tuple[str | None, str]] = {}
 _variables: dict[str, ContextVar[Any]] = {}
 
@@ -72,10 +72,12 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an error from another process: where it was raised."""
 
 
-def is_plain(value: object) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether it is small and immutable, and so can go into a frame as it is."""
     kind = type(value)
-    return kind in SCALARS or ((kind is str or kind is bytes) and len(value) <= _SHORT)  # type: ignore[arg-type]
+    if kind is int:
+        return bool(-_SMALL < value < _SMALL)
+    return kind in SCALARS or ((kind is str or kind is bytes) and len(value) <= _SHORT)
 
 
 def pack(value: object, what: str = "A value", limit: int | None = None) -> Packed:
@@ -104,9 +106,9 @@ def pack_message(limit: int, message: Message) -> Message:
     if isinstance(args, Packed):
         check_size(len(args.data), f"The arguments of {handler.name}()", limit)
         return message
-    if not kwargs and not handler.carried and len(args) <= _FEW:
+    if not kwargs and not handler.carried and len(args) <= (_FEW if limit >= _ROOMY else 1):
         for arg in args:
-            if type(arg) not in SCALARS and not is_plain(arg):
+            if not is_plain(arg):
                 break
         else:
             return message
@@ -117,14 +119,17 @@ def pack_message(limit: int, message: Message) -> Message:
 def pack_error(error: BaseException, limit: int | None) -> Packed:
     """An error always arrives, if only as its type's name, its message and its traceback."""
     summary = Panic(error)
-    base = next(cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls)
     text = summary.traceback if error.__traceback__ else ""
-    likeness = _Call(_imitate, summary.type_name, base, summary.message[:10_000], text[-50_000:])
     try:
-        whole = _Call(_with_args, error, Fragile(error.args, None))
-        return pack(_Call(_with_traceback, Fragile(whole, likeness), text), limit=limit)
-    except ValueError:
-        return pack(_Call(_with_traceback, likeness, text[-50_000:]))
+        return pack(Call(_with_traceback, _Error(error), text), limit=limit)
+    except (TypeError, ValueError):
+        return pack(Call(_with_traceback, _likeness(error), text[-50_000:]))
+
+
+def loose(reason: object) -> object:
+    """A reason of the user's own class arrives as a `Failure`, if it cannot as itself."""
+    foreign = isinstance(reason, ExitReason) and type(reason).__module__ != ExitReason.__module__
+    return Fragile(reason, Failure(show(reason))) if foreign else reason
 
 
 def without_refs(reason: ExitReason) -> ExitReason:
@@ -135,18 +140,18 @@ def without_refs(reason: ExitReason) -> ExitReason:
     return reason
 
 
-class _Call:
-    """Arrives as the result of calling `function`."""
+class _Error:
+    """An error that travels in parts, so that it keeps its class and those parts that can."""
 
-    def __init__(self, function: object, *args: object) -> None:
-        self._call = (function, args)
+    __slots__ = ("error",)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._call
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(script.Pickler):
     cells: list[Cell]
+    within: tuple[BaseException, ...]  # the errors of which this is a part
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -157,30 +162,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load_address, (value._target.name, value._timeout)
         if kind is Fragile:
             try:
-                return _load_or, (_dump(value.value, self.cells), value.fallback)
+                return _load_or, (_dump(value.value, self.cells, self.within), value.fallback)
             except Exception:
                 return _load_or, (None, value.fallback)
-        if kind is CodeType:  # cloudpickle would drop its file's name, and so tracebacks' lines
-            return marshal.loads, (marshal.dumps(value),)
+        if kind is _Error:
+            return self._reduce_error(value.error)
+        if any(value is error for error in self.within):
+            raise ValueError("An error cannot be a part of itself")
         if kind is Panic:
-            error = Fragile(value.error, None)
+            error = None if value.error is None else Call(_unless_imitated, _Error(value.error))
             return _load_panic, (error, value.type_name, value.message, value.traceback)
         if kind is Shutdown or kind is Failure:
             return kind, (Fragile(value.detail, show(value.detail)),)
         if kind is ContextVar:
             return _reduce_variable(value)
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
-            # cloudpickle would refill a class that comes back, replacing its methods with copies.
-            _complete_classes.add(value)
-            return (*reduced[:2], (reduced[5], reduced[2]), None, None, _fill_class_once)
-        return reduced
+        return super().reducer_override(value)
+
+    def _reduce_error(self, error: BaseException) -> tuple[object, ...]:
+        within = (*self.within, error)
+        data = None
+        if len(within) <= _LONGEST_CHAIN and not any(error is other for other in self.within):
+            with suppress(Exception):
+                data = _dump(_parts_of(error), self.cells, within)
+        return _load_or, (data, _likeness(error))
 
 
-def _dump(value: object, cells: list[Cell]) -> bytes:
+def _dump(value: object, cells: list[Cell], within: tuple[BaseException, ...] = ()) -> bytes:
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, protocol=5)
-    pickler.cells = cells
+    pickler.cells, pickler.within = cells, within
     pickler.dump(value)
     return buffer.getvalue()
 
@@ -207,33 +217,71 @@ def _load_panic(*values: object) -> Panic:
     return panic
 
 
+def _parts_of(error: BaseException) -> Call:
+    """A part that cannot travel arrives as its `repr`."""
+
+    def part(value: object) -> object:
+        if isinstance(value, BaseException):
+            return _Error(value)
+        return value if is_plain(value) else Fragile(value, show(value))
+
+    reduced: Any = error.__reduce_ex__(5)
+    make, arguments, state = reduced[0], reduced[1], reduced[2] if reduced[2:] else None
+    own_args = None
+    if isinstance(error, BaseExceptionGroup) and make is type(error):
+        arguments = (error.message, [part(member) for member in error.exceptions])
+    else:
+        # `__init__` may make a message of its arguments a second time, so they are set afterwards.
+        own_args = arguments is error.args or tuple(map(part, error.args))
+        arguments = tuple(map(part, arguments))
+    if isinstance(state, dict):
+        state = {name: part(value) for name, value in state.items()}
+    cause = None if isinstance(error, Ended) else error.__cause__  # which has it in its reason
+    return Call(_assemble, make, arguments, own_args, state, None if cause is None else part(cause))
+
+
+def _assemble(make: Any, arguments: Any, own_args: Any, state: Any, cause: Any) -> BaseException:
+    try:
+        error: BaseException = make(*arguments)
+    except Exception:  # its `__init__` takes other arguments than it has passed on
+        error = make.__new__(make, *arguments)
+    if own_args is not None:
+        error.args = arguments if own_args is True else own_args
+    if state is not None:
+        error.__setstate__(state)
+    if cause is not None:
+        error.__cause__ = cause
+    return error
+
+
+def _likeness(error: BaseException) -> Call:
+    base = next(cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls)
+    summary = Panic(error)
+    text = summary.traceback if error.__traceback__ else ""
+    return Call(_imitate, summary.type_name, base, summary.message[:10_000], text[-50_000:])
+
+
 def _imitate(name: str, base: type[BaseException], message: str, text: str) -> BaseException:
     """A stand-in with the error's name and message, which its nearest built-in base catches."""
     if issubclass(base, BaseExceptionGroup):
         base = Exception
-    members = {"type_name": name, "message": message, "traceback": text}
+    members = {"type_name": name, "message": message, "traceback": text, "_is_stand_in": True}
     cls: Any = type(name, (base,), {**members, "__str__": lambda self: message})
     error: BaseException = cls.__new__(cls, message)
     return error
 
 
-def _with_args(error: BaseException, args: tuple[Any, ...] | None) -> BaseException:
-    """Unpickling gives `args` to `__init__`, which may make a message of them a second time."""
-    if args is not None:
-        error.args = args
-    return error
+def _unless_imitated(error: BaseException) -> BaseException | None:
+    return None if hasattr(error, "_is_stand_in") else error
 
 
 def _with_traceback(error: BaseException, text: str) -> BaseException:
-    if text and error.__cause__ is None:
-        error.__cause__ = RemoteTraceback(f"\n{text}")
+    root = error
+    for _ in range(_LONGEST_CHAIN):
+        root = root.__cause__ or root
+    if text and root.__cause__ is None and not isinstance(root, RemoteTraceback):
+        root.__cause__ = RemoteTraceback(f"\n{text}")
     return error
-
-
-def _fill_class_once(cls: type, how: tuple[Any, object]) -> None:
-    if cls not in _complete_classes:
-        _complete_classes.add(cls)
-        how[0](cls, how[1])
 
 
 def _reduce_variable(variable: ContextVar[Any]) -> tuple[object, ...]:

@@ -3,36 +3,43 @@
 from __future__ import annotations
 
 import logging
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from exeunt._placement import codec
-from exeunt._placement.channel import Channel, Frame, Key, Transport
-from exeunt._placement.proxy import Proxy
+from exeunt._placement import codec, inheritance
+from exeunt._placement.backlog import Backlog, Frame
+from exeunt._placement.channel import Channel, Key, Transport
+from exeunt._placement.deadline import Deadline
+from exeunt._placement.proxy import Proxy, is_kill
 from exeunt._placement.vigil import Vigil
+from exeunt._placement.watchdog import Watchdog, Watched
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
-from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason
+from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason, Failure
 from exeunt._runtime import alarms, causes, delivery, signals, spawning
-from exeunt._runtime.causes import Cause
+from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.handlers import Kind
+from exeunt._runtime.events import DeadLetter
+from exeunt._runtime.handlers import Kind, Message
 from exeunt._runtime.names import Hold
 from exeunt._runtime.node import Node
 from exeunt._runtime.ref import Target
 from exeunt._runtime.reply import Reply
+from exeunt._runtime.requests import QUEUED
 from exeunt._runtime.spec import Spec
+from exeunt._runtime.text import seconds
 
 _EXIT_GRACE = 2.0  # for a worker that has no actor left
 _LOOK_EVERY = 0.005
+_SMALLEST_SWEEP = 64
 
 
-class Worker(Transport, Protocol):
+class Worker(Transport, Watched, Protocol):
     """A transport that owns the process at its other end. It ends by calling `Downlink.gone`."""
+
+    kill_timeout: float  # if it is not known to be gone this long after a kill, it is stuck
 
     def dismiss(self) -> None:
         """Let the process exit."""
@@ -62,9 +69,13 @@ class Placed(Proxy):
     def begin(self) -> None:
         assert self.start is not None and self.start.spec is not None
         spec, self.start.spec = self.start.spec, None
-        early, self._early = self._early, None
         spawning.start_clock(self)
         self.channel.launch(self, spec)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Now that it has a process, or never will, take what has come meanwhile."""
+        early, self._early = self._early, None
         for action in early or ():
             action()
 
@@ -76,10 +87,13 @@ class Placed(Proxy):
         elif operation is spawning.refuse:
             self.let_go()
             operation(self, *args)
-        elif operation is signals.kill:
+            self._catch_up()
+        elif is_kill(operation, args):
+            why = args[0] if operation is signals.kill else args[0].cause
             self.logs = True
-            self.end(KILLED, Cause("killed", earlier=args[0]))
+            self.end(KILLED, Cause("killed", earlier=why))
             self.let_go()
+            self._catch_up()
         else:
             self._early.append(partial(self.do, operation, *args))
 
@@ -89,23 +103,27 @@ class Downlink(Channel):
 
     def __init__(self, hub: Node, limit: int, start: Callable[[Downlink], Worker]) -> None:
         super().__init__(hub, limit)
+        self.backlog = Backlog(self._take_back)
         self._start = start
         self._root: Placed
         self._worker: Worker | None = None
-        self._population: set[Proxy] = set()
+        self._watchdog: Watchdog | None = None
+        self._vigil: Vigil | None = None
+        self._population: dict[Proxy, None] = {}
         self._holds: dict[str, Hold] = {}
-        self._leases: dict[Key, alarms.Alarm] = {}
-        self._killed_for: Cause | None = None
+        self._sweep_holds_at = _SMALLEST_SWEEP
+        self._ending: tuple[ExitReason, Cause] | None = None  # if this end has decided it
         self._exit_alarm: alarms.Alarm | None = None
+        self._overdue: Deadline | None = None
+        self._dismiss_by = 0.0
+        self._has_read_all = False  # the worker has, since its last actor settled
         self.survey: dict[Key, Any] = {}
         self.surveyed_at = 0.0
-        ping = partial(self.send, "ping")
-        self._vigil = Vigil(hub, self._population, ping, lambda _, why: self.kill(why))
 
     def launch(self, root: Placed, spec: Spec[Any]) -> None:
         hub = self.hub
         self._root = self.proxies[root.key] = hub.known[root.key] = root
-        self._population.add(root)
+        self._population[root] = None
         try:
             spec = Spec(
                 spec._kind, spec._args, spec._kwargs, replace(spec._settings, placement=None)
@@ -115,13 +133,21 @@ class Downlink(Channel):
             }
             setting = (hub.propagate, values, hub.tracer, hub.lookout is not None)
             cargo = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
-            self.transport = self._worker = self._start(self)
+            heritage = inheritance.gather()
+            self.transport = self._worker = worker = self._start(self)
         except Exception as error:
             root.raised = panic = causes.capture(error)
             self._close(panic, causes.of_panic(panic, "its placement"))
+            self._let_go()
             return
+        self._watchdog = Watchdog(worker, root, self._population, self.kill)
+        ping = partial(self.send, "ping")
+        self._vigil = Vigil(hub, self._population, ping, self._give_up, worker.waited)
         hub.outposts[self] = None
-        self.send("prepare", [os.path.abspath(entry) for entry in sys.path], _log_levels())
+        self.send("prepare", heritage)
+        hub.subscribers.on_wanted[self._want_dead_letters] = None
+        if hub.subscribers.wanted:
+            self._want_dead_letters()
         for holder in hub.names.holders.values():
             self._send_name(holder)
         hub.names.followers.append(self._send_name)
@@ -130,31 +156,49 @@ class Downlink(Channel):
 
     def gone(self, reason: ExitReason, what: str) -> None:
         """The process and its descendants are no more. `what` says what became of it."""
-        if self._killed_for is not None:
-            self._close(KILLED, Cause("killed with its process", earlier=self._killed_for))
-        else:
-            self._close(reason, Cause("{}", what))
+        if self._overdue is not None:
+            self._overdue.cancel()
+        self._close(*self._ending or (reason, Cause("{}", what)))
+        self._let_go()
 
     def kill(self, why: Cause | None) -> None:
-        if self._killed_for is None and self._worker is not None and not self.closed:
-            self._killed_for = why or Cause("it would not stop")
+        why = why or Cause("it would not stop")
+        self._ending = self._ending or (KILLED, Cause("killed with its process", earlier=why))
+        self.end_worker()
+
+    def end_worker(self) -> None:
+        """Kill the process. If that cannot be seen to have worked, its actors are stuck."""
+        if self._overdue is None and self._worker is not None and not self.closed:
+            self._overdue = Deadline(self.hub, self._worker.kill_timeout, self._leave_stuck)
             self._worker.kill()
 
+    def end_broken(self, what: str) -> None:
+        self._ending = self._ending or (Failure(what), Cause("lost: {}", what))
+        self.end_worker()
+
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
-        cause = Cause("{} did not stop", str(proxy), earlier=why)
-        alarm = self.hub.alarms.after(proxy.grace, partial(self._kill_unless_dead, proxy, cause))
-        proxy.watch(partial(alarms.cancel, alarm))
+        if self._watchdog is not None and not self.closed:
+            self._watchdog.expect_exit(proxy, why)
+
+    def has_died(self, proxy: Proxy) -> None:
+        if self._watchdog is not None:
+            self._watchdog.expect_no_more(proxy)
+        if self.backlog.entries:
+            self.send("hurry")  # its callers there must not wait for other actors' turns
 
     def expect_settling(self, proxy: Proxy) -> None:
-        if not self.closed:
+        if self._vigil is not None and not self.closed:
             self._vigil.keep(proxy)
 
     def has_settled(self, proxy: Proxy) -> bool:
-        self._population.discard(proxy)
+        self._population.pop(proxy, None)
         if self._population or not proxy.announces:
             return super().has_settled(proxy)
         if self._exit_alarm is None:
-            self._dismiss(self.hub.loop.time() + proxy.grace)
+            self._dismiss_by = self.hub.loop.time() + proxy.grace
+            self.send("farewell")
+            self.transport.flush()
+            self._dismiss()
         return False
 
     def find_target(self, key: Any) -> Target | None:
@@ -170,7 +214,7 @@ class Downlink(Channel):
         proxy = self.meet(identity, False, (STARTING, False, None, False))
         assert isinstance(proxy, Proxy)
         proxy.parent, proxy.announces = self.proxies.get(parent) if parent else None, True
-        self._population.add(proxy)
+        self._population[proxy] = None
         spawning.enter(proxy)
         self.on_state(proxy.key, state)
 
@@ -180,7 +224,10 @@ class Downlink(Channel):
 
     def on_hold(self, key: Key) -> None:
         if proxy := self.proxies.get(key):
-            self._holds = {n: h for n, h in self._holds.items() if self.hub.names.holds.get(n) is h}
+            if len(self._holds) >= self._sweep_holds_at:
+                held = self.hub.names.holds
+                self._holds = {n: hold for n, hold in self._holds.items() if held.get(n) is hold}
+                self._sweep_holds_at = max(_SMALLEST_SWEEP, 2 * len(self._holds))
             self._holds[proxy.settings.name or ""] = self.hub.names.hold_for(proxy)
 
     def on_give_up(self, name: str) -> None:
@@ -191,12 +238,32 @@ class Downlink(Channel):
         if hold := self._holds.pop(name, None):
             self._pass_up(hold)
 
-    def on_lease(self, key: Key, seconds: float, wire: Any) -> None:
-        if key not in self._leases:
-            self._leases[key] = self.hub.alarms.after(seconds, partial(self._lease_over, key, wire))
+    def on_lease(self, key: Key, timeout: float, why: str) -> None:
+        if self._watchdog is not None and (proxy := self.proxies.get(key)):
+            self._watchdog.lease(proxy, timeout, why)
 
     def on_end_lease(self, key: Key) -> None:
-        alarms.cancel(self._leases.pop(key, None))
+        if self._watchdog is not None and (proxy := self.proxies.get(key)):
+            self._watchdog.end_lease(proxy)
+
+    def on_killed(self, key: Key, why: str) -> None:
+        """A thread of the worker has killed an actor whose own thread may be blocked."""
+        if proxy := self.proxies.get(key):
+            self.expect_exit(proxy, Cause("{}", why))
+
+    def on_passed_on(self, key: Key) -> None:
+        if self._watchdog is not None and (proxy := self.proxies.get(key)):
+            self._watchdog.expect_no_more(proxy)
+
+    def on_broken(self, what: str) -> None:
+        """The worker is releasing what it can, and will then exit."""
+        self._ending = self._ending or (Failure(what), Cause("lost: {}", what))
+        alarms.cancel(self._exit_alarm)
+        self._exit_alarm = self.hub.alarms.after(_EXIT_GRACE, self.end_worker)
+
+    def on_farewell(self) -> None:
+        self._has_read_all = True
+        self._dismiss()
 
     def on_ending(self, key: Key) -> None:
         if proxy := self.proxies.get(key):
@@ -213,15 +280,24 @@ class Downlink(Channel):
             self.hub.tracer.receive(report)
 
     def on_pong(self) -> None:
-        self._vigil.answered()
+        if self._vigil is not None:
+            self._vigil.answered()
 
     def on_stuck(self, text: str) -> None:
         self.kill(Cause("{}", text))
 
     def on_event(self, wire: Any) -> None:
         packed = self.from_wire(wire)
-        if self.hub.subscribers.active:
-            self.hub.emit(packed.load(self.hub))
+        if not self.hub.subscribers.active:
+            return
+        if isinstance(event := packed.load(self.hub), str):
+            log.warning("An event could not leave its process: %s. Give it plain data.", event)
+        else:
+            self.hub.emit(event)
+
+    def on_dead_letter(self, key: Key, method: str, why: Any, args: tuple[Any, ...]) -> None:
+        if cell := self.hub.known.get(key):
+            self.hub.emit(DeadLetter(cell.ref, cell.settings.name, method, why, args, {}))
 
     def on_log(self, fields: dict[str, Any]) -> None:
         logger = logging.getLogger(fields["name"])
@@ -241,26 +317,47 @@ class Downlink(Channel):
         sealed = self._seal(reply._outcome[0], method)
         self.send("reply", serial, None, self.to_wire(sealed.packed), sealed.failed)
 
-    def _dismiss(self, deadline: float) -> None:
-        """No actor is left, but an answer that one has forwarded must still come this way."""
+    def _dismiss(self) -> None:
+        """No actor is left. But the worker must still account for the messages that were on their
+        way, and an answer that an actor has forwarded must still come this way.
+        """
         hub = self.hub
-        if self.asked and hub.loop.time() < deadline:
-            self._exit_alarm = hub.alarms.after(_LOOK_EVERY, partial(self._dismiss, deadline))
+        alarms.cancel(self._exit_alarm)
+        if (self.asked or not self._has_read_all) and hub.loop.time() < self._dismiss_by:
+            self._exit_alarm = hub.alarms.after(_LOOK_EVERY, self._dismiss)
         elif self._worker is not None:
-            self._exit_alarm = hub.alarms.after(_EXIT_GRACE, partial(self.kill, None))
+            self._exit_alarm = hub.alarms.after(_EXIT_GRACE, self.end_worker)
             self._worker.dismiss()
+
+    def _want_dead_letters(self) -> None:
+        """Safe on any thread."""
+        self.hub.call(self.send, "subscribed")
+
+    def _take_back(self, frame: Frame, proxy: Proxy, message: Message, why: delivery.Why) -> None:
+        if (request := message[3]) is not None:
+            if self.asked.pop(frame[5], None) is None:
+                return  # it was given up on
+            request.withdraw, request.stage = None, QUEUED
+        if request is None or not request._outcome:
+            proxy.take_back(message, why)
 
     def _send_name(self, cell: Cell) -> None:
         if cell is not self._root:
             self.send("name", self.introduce(cell))
 
-    def _lease_over(self, key: Key, wire: Any) -> None:
-        why = self.from_wire(wire).load(self.hub)
-        self.kill(Cause("in {}, {}", str(self.proxies.get(key, "it")), str(why)))
+    def _give_up(self, cell: Cell, why: Cause) -> None:
+        self.kill(why)
 
-    def _kill_unless_dead(self, proxy: Proxy, why: Cause) -> None:
-        if not proxy.dead:
-            self.kill(why)
+    def _leave_stuck(self) -> None:
+        assert self._worker is not None
+        what = f"not known to have ended {seconds(self._worker.kill_timeout)} after it was killed"
+        self._close(*self._ending or (NO_CONNECTION, Cause("lost: its process is {}", what)))
+        for proxy in list(self.proxies.values()):
+            if proxy.announces:
+                proxy.leave_stuck(f"(a process that is {what})")
+            else:
+                self.forget(proxy)
+                proxy.let_go()
 
     def _pass_up(self, hold: Hold) -> None:
         if self._root.ward is not None:
@@ -272,13 +369,16 @@ class Downlink(Channel):
         if self.closed:
             return
         self.close(clean=not self._population)
-        self._vigil.end()
+        if self._vigil is not None and self._watchdog is not None:
+            self._vigil.end()
+            self._watchdog.close()
+        self.backlog.clear()
+        self.hub.subscribers.on_wanted.pop(self._want_dead_letters, None)
         self.hub.outposts.pop(self, None)
         names = self.hub.names
         if self._send_name in names.followers:
             names.followers.remove(self._send_name)
-        for alarm in (self._exit_alarm, *self._leases.values()):
-            alarms.cancel(alarm)
+        alarms.cancel(self._exit_alarm)
         proxies = list(self.proxies.values())
         for proxy in proxies:
             if (
@@ -302,16 +402,12 @@ class Downlink(Channel):
         # Together, so that no one who hears of one finds another of them still alive.
         for proxy in proxies:
             proxy.end(reason, cause)
-        for proxy in proxies:
+
+    def _let_go(self) -> None:
+        for proxy in list(self.proxies.values()):
             self.forget(proxy)
             if proxy.life.phase is not SETTLED:
                 proxy.let_go()
-
-
-def _log_levels() -> dict[str, int]:
-    loggers = list(logging.root.manager.loggerDict.items())
-    levels = {name: lg.level for name, lg in loggers if isinstance(lg, logging.Logger) and lg.level}
-    return {"": logging.root.level, **levels}
 
 
 def place(

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from exeunt._placement.tally import Tally
 from exeunt._rules.lifecycle import EXITING, PUBLISHED, RELEASING, RUNNING, SETTLED, STOPPING, Life
 from exeunt._rules.reasons import NO_PROC, ExitReason, Panic
-from exeunt._runtime import exits, links, signals, spawning
+from exeunt._runtime import causes, delivery, exits, links, signals, spawning
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Args, Cell, Ward
 from exeunt._runtime.errors import ActorStopped
@@ -68,7 +68,7 @@ class Outcome(NamedTuple):
 
 
 class Proxy(Cell):
-    __slots__ = ("_early", "_patience", "announces", "channel", "logs", "tally")
+    __slots__ = ("_early", "_patience", "_unsent", "announces", "channel", "logs", "tally")
 
     def __init__(
         self, channel: Channel, spec: Spec[Any], parent: Cell | None, ward: Ward | None
@@ -80,6 +80,7 @@ class Proxy(Cell):
         self.mailbox, self.express, self.busy = None, 0, True  # it never has a step of its own
         self.packer = channel.packer
         self._early: list[Callable[[], object]] | None = None  # while there is no process yet
+        self._unsent: list[Message] | None = None  # taken back, to be dropped at the death point
         refuses = self.settings.overflow == "refuse" and self.settings.mailbox
         self.tally = Tally(refuses) if refuses else None
         # It can be neither published nor settled until the real one has been.
@@ -134,19 +135,48 @@ class Proxy(Cell):
                 self.discard(message, "full")
                 return False
             fence = self.tally.count(self, message[3])
-            self.channel.send_message(self.key, (FENCE, (), None, fence), True)
+            self.channel.send_message(self.key, self, (FENCE, (), None, fence), True)
             promised = True  # `tell` is about to return True
-        self.channel.send_message((self.origin, self.number), message, promised)
+        self.channel.send_message((self.origin, self.number), self, message, promised)
         return True
 
+    def take_back(self, message: Message, why: delivery.Why) -> None:
+        """A message will not be sent after all. This runs no callback before it returns."""
+        if self.dead or why == "full":
+            self.node.post(self._drop, message, why)
+        elif self._unsent is None:
+            self._unsent = [message]
+        else:
+            self._unsent.append(message)
+
+    def take_backlog(self) -> list[Message]:
+        unsent, self._unsent = self._unsent, None
+        return unsent or []
+
+    def _drop(self, message: Message, why: delivery.Why) -> None:
+        if message[0] is not FENCE:
+            self.discard(message, why)
+        if message[3] is not None:
+            self.fail_unbegun(message[3])
+
+    def fail_unbegun(self, request: Request) -> None:
+        """Fail a request as the death point does."""
+        if not self.dead or self._hears_of_link_first(request):
+            self.owe(request)
+        else:
+            delivery.fail(request, self.life.reason or NO_PROC, causes.story(self))
+
     def fail(self, request: Request, error: BaseException) -> None:
-        """A caller that is linked to the actor hears from the link first (X1)."""
-        linked = self.edges is not None and request.caller in self.edges.links
-        if linked and self.life.phase is RELEASING and isinstance(error, ActorStopped):
+        if isinstance(error, ActorStopped) and self._hears_of_link_first(request):
             request.stage = BEGUN if error.may_have_run else QUEUED
             self.owe(request)
         else:
             request._fail(error)
+
+    def _hears_of_link_first(self, request: Request) -> bool:
+        """A caller that is linked to the actor gets its failure at publication (X1)."""
+        linked = self.edges is not None and request.caller in self.edges.links
+        return linked and self.life.phase is RELEASING
 
     def limit(self) -> Tally | None:
         return self.tally
@@ -155,7 +185,7 @@ class Proxy(Cell):
         if self.node.thread == get_ident():
             self._do(operation, args)
         else:
-            self.node.post(self._do, operation, args)
+            self.node.call_urgently(self._do, operation, args)
 
     def _do(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
         if operation is signals.receive and args[0].notice:
@@ -177,12 +207,13 @@ class Proxy(Cell):
 
     def relay(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
         """Pass an operation on toward the real actor."""
-        self.channel.send_operation(self, operation, args)
-        kills = operation is signals.kill or (operation is signals.receive and args[0].kills)
+        kills = is_kill(operation, args)
+        ends = kills or operation is signals.stop
+        self.channel.send_operation(self, operation, args, drops_backlog=ends)
         if kills:
             self.node.kills_in_transit.pop(self, None)
             self.channel.expect_exit(self, args[0] if operation is signals.kill else args[0].cause)
-        if (kills or operation is signals.stop) and self.life.phase is RUNNING:
+        if ends and self.life.phase is RUNNING:
             self.life = Life(EXITING)  # so that no one takes it for a child that will stay
         elif operation in (spawning.grant, spawning.refuse):
             operation(self, *args)
@@ -215,6 +246,12 @@ class Proxy(Cell):
         if not self.dead:
             self.life, self.cause = Life(STOPPING, reason), cause
             exits.die(self)
+            self.channel.has_died(self)
+
+    def leave_stuck(self, what: str) -> None:
+        """The channel has closed, but the process may still be there. `let_go` ends that."""
+        self.logs = self.announces and self.life.phase is RELEASING
+        self.need_belongings().report_stuck(self.channel, "its process", what)
 
     def let_go(self) -> None:
         """The channel has closed, so nothing more will be heard, and nothing is left over there."""
@@ -224,6 +261,10 @@ class Proxy(Cell):
             self.belongings.awaited.clear()
             self.belongings.overdue.clear()
             self.belongings.gone(self.channel)
+
+
+def is_kill(operation: Callable[..., object], args: tuple[Any, ...]) -> bool:
+    return operation is signals.kill or (operation is signals.receive and args[0].kills)
 
 
 def outcome_of(cell: Cell) -> Outcome | None:

@@ -2,13 +2,14 @@
 
 A frame that follows a quiet spell is written at once, and those behind it go together. A worker
 keeps its batch in memory that it shares with its host, so a crash loses nothing that it has sent.
+
+No failure leaves half a frame. A write that is cut short, as by a signal handler that raises, is
+taken up where it stopped, and a handler that sends meanwhile only queues its frame. An end that
+fails in reading cannot know where the next frame begins, so it breaks the channel off.
 """
 
 from __future__ import annotations
 
-import logging
-import mmap
-import os
 import pickle
 import select
 import socket
@@ -16,19 +17,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from exeunt._placement.shared import CONTROLS, LENGTH, WAITED, WRITTEN, Shared
+from exeunt._runtime.interrupts import waits_for_actor_code
 
 if TYPE_CHECKING:
-    from exeunt._placement.channel import Channel, Frame
-
-# The shared memory: how many bytes the socket has been given, the batch's length, and the batch.
-SPOOL_SIZE = 1 << 16
-_WRITTEN, _LENGTH, _BATCH_START = 0, 1, 16
+    from exeunt._placement.backlog import Backlog, Frame
+    from exeunt._placement.channel import Channel
+    from exeunt._placement.proxy import Proxy
+    from exeunt._runtime.handlers import Message
 
 _HEADER = 8
 _CHUNK = 1 << 18
 _LONGEST_BATCH = 128  # so that the other end can get to work while this one is still sending
+_LARGEST_BATCH = 1 << 16
 _NUDGE_AFTER = 0.005
+_POLL_MILLISECONDS = 50
+
+# How many bytes of one piece of data each write has taken.
+Progress: TypeAlias = list[int]
 
 _length = int.from_bytes
 
@@ -39,24 +47,25 @@ def _encode(frames: list[Frame]) -> bytes:
 
 
 class Stream:
-    """The reading that both ends do, on their hubs."""
+    """What both ends do. They read on their hubs."""
 
     def __init__(
-        self, sock: socket.socket, spool: int, channel: Channel, on_eof: Callable[[], object]
+        self, sock: socket.socket, shared: Shared, channel: Channel, on_eof: Callable[[], object]
     ) -> None:
         self._socket = sock
+        self._shared = shared
+        self._counts = shared.counts
         self._channel = channel
         self._on_eof = on_eof
         self._loop = channel.hub.loop
-        self._spool = memoryview(mmap.mmap(spool, SPOOL_SIZE))
-        self._counts = self._spool.cast("Q")
         self._chunk = memoryview(bytearray(_CHUNK))
         self._unread = bytearray()
         self._received = 0
         self._quiet = True
+        self._writing = False
         self.closed = False
         sock.setblocking(False)
-        self._loop.add_reader(sock.fileno(), self._read)
+        self._loop.add_reader(sock.fileno(), self._readable)
 
     def flush(self, *, wait: bool = False) -> None:
         raise NotImplementedError
@@ -68,7 +77,7 @@ class Stream:
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
 
-    def _catch_up(self) -> None:
+    def _end_batch(self) -> None:
         self._quiet = True
         self.flush()
 
@@ -77,162 +86,273 @@ class Stream:
             self.close()
             self._on_eof()
 
+    def _readable(self) -> None:
+        self._read()
+        self._channel.hub.scheduler.hurry()
+
     def _read(self) -> bool:
+        """Returns whether there was anything."""
         try:
-            count = self._socket.recv_into(self._chunk)
-        except BlockingIOError:
+            try:
+                count = self._socket.recv_into(self._chunk)
+            except BlockingIOError:
+                return False
+            except OSError:
+                count = 0
+            self._received += count
+            self._quiet = True
+            self._take(self._chunk[:count])
+        except BaseException as error:
+            self._unread = bytearray()
+            self._channel.break_off(error)
+            if not isinstance(error, Exception):
+                raise
             return False
-        except OSError:
-            count = 0
         if not count:
             self._hang_up()
-            return False
-        self._received += count
-        self._quiet = True
-        self._take(self._chunk[:count])
-        return True
+        return bool(count)
 
     def _take(self, data: memoryview) -> None:
+        if self._channel.broken:
+            return
         unread = self._unread
         unread += data
         frames: list[Frame] = []
         start = 0
-        while (end := start + _HEADER + _length(unread[start : start + _HEADER])) <= len(unread):
-            try:
-                frames += pickle.loads(unread[start + _HEADER : end])
-            except Exception:  # something else has written to the socket, so the rest is lost too
-                start = len(unread)
-                self._hang_up()
-            else:
+        try:
+            while (end := start + _HEADER + _length(unread[start : start + _HEADER])) <= len(
+                unread
+            ):
+                frames += pickle.loads(memoryview(unread)[start + _HEADER : end])
                 start = end
-        del unread[:start]
-        if frames:
-            self._channel.receive(frames)
+            del unread[:start]
+        finally:
+            if frames:
+                self._deliver(frames)
+
+    def _deliver(self, frames: list[Frame]) -> None:
+        self._channel.receive(frames)
+
+    def _write(self, data: bytes | memoryview, progress: Progress) -> bool:
+        """Write what the socket has room for. Returns whether nothing is left of `data`."""
+        while (done := sum(progress)) < len(data) and not self.closed:
+            progress[:] = (done,)
+            try:
+                # No Python runs between the write and its record, so no signal handler can either.
+                progress += map(self._socket.send, (memoryview(data)[done:] if done else data,))
+            except BlockingIOError:
+                return False
+            except (ConnectionError, ValueError):
+                break  # the reader will find the end of the stream
+        return True
 
 
 class HostStream(Stream):
-    """It never waits: what the socket has no room for is kept."""
+    """It never waits: what the socket has no room for stays in the backlog."""
 
     def __init__(
-        self, sock: socket.socket, spool: int, channel: Channel, on_eof: Callable[[], object]
+        self,
+        sock: socket.socket,
+        shared: Shared,
+        channel: Channel,
+        backlog: Backlog,
+        on_eof: Callable[[], object],
     ) -> None:
-        super().__init__(sock, spool, channel, on_eof)
-        self._batch: list[Frame] = []
-        self._unsent: deque[bytes | memoryview] = deque()
+        super().__init__(sock, shared, channel, on_eof)
+        self._backlog = backlog
+        self._unsent: tuple[bytes, Progress] | None = None
+        self._full = False
 
-    def send(self, frame: Frame) -> None:
-        batch = self._batch
-        batch.append(frame)
-        if self._quiet or len(batch) >= _LONGEST_BATCH:
+    def send(
+        self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
+    ) -> None:
+        backlog = self._backlog
+        backlog.add(frame, proxy, message)
+        if self._full:
+            self._counts[CONTROLS] = backlog.controls
+            backlog.trim()
+        elif self._quiet or len(backlog.entries) >= _LONGEST_BATCH:
             self._quiet = False
             self.flush()
-        elif len(batch) == 1:
-            self._channel.hub.post(self._catch_up)
+        elif len(backlog.entries) == 1:
+            self._channel.hub.post(self._end_batch)
 
     def flush(self, *, wait: bool = False) -> None:
-        if self._batch:
-            data, self._batch = _encode(self._batch), []
-            self._unsent.append(data)
-            if len(self._unsent) == 1 and not self._write():
-                self._loop.add_writer(self._socket.fileno(), self._has_room)
+        if self._writing or self._full or self.closed:
+            return
+        backlog = self._backlog
+        try:
+            self._writing = True
+            while self._unsent or backlog.entries:
+                if self._unsent is None:
+                    self._unsent = _encode(backlog.take(_LARGEST_BATCH)), []
+                if not self._write(*self._unsent):
+                    self._wait_for_room()
+                    return
+                self._unsent = None
+        except BaseException as error:
+            if self._unsent is None:  # frames have been taken, and are lost
+                self._channel.break_off(error)
+            else:
+                self._wait_for_room()
+            if not isinstance(error, MemoryError):
+                raise
+        finally:
+            self._writing = False
+
+    def waited(self) -> float:
+        return self._counts[WAITED] / 1e6
 
     def read_the_rest(self) -> None:
         """The worker has ended. Take what it had written, and then what it had yet to write."""
+        self._writing = True
         while not self.closed and self._read():
             pass
         self.close()
-        seen = self._received - self._counts[_WRITTEN]
+        self._full = False
+        seen = self._received - self._counts[WRITTEN]
         if seen >= 0:
-            self._take(self._spool[_BATCH_START + seen : _BATCH_START + self._counts[_LENGTH]])
-        self._counts.release()
-        self._spool.release()  # which closes the map, and its descriptor
-
-    def _write(self) -> bool:
-        """Returns whether nothing is left to write."""
-        unsent = self._unsent
-        while unsent and not self.closed:
             try:
-                count = self._socket.send(unsent[0])
-            except BlockingIOError:
-                return False
-            except OSError:
-                break  # the reader will find the end of the stream
-            if count == len(unsent[0]):
-                unsent.popleft()
-            else:
-                unsent[0] = memoryview(unsent[0])[count:]
-        unsent.clear()
-        return True
+                self._take(memoryview(bytes(self._shared.batch[seen : self._counts[LENGTH]])))
+            except Exception as error:
+                self._channel.break_off(error)
+
+    def _wait_for_room(self) -> None:
+        self._full = True
+        self._counts[CONTROLS] = self._backlog.controls
+        self._loop.add_writer(self._socket.fileno(), self._has_room)
 
     def _has_room(self) -> None:
-        if self._write() and not self.closed:
+        self._full = False
+        self.flush()
+        if not self._full and not self.closed:
             self._loop.remove_writer(self._socket.fileno())
 
 
 class WorkerStream(Stream):
-    """Any thread may send, and waits if the socket is full. The host always comes to read."""
+    """Any thread may send, and waits if the socket is full. That time is not held against it."""
 
     def __init__(
-        self, sock: socket.socket, spool: int, channel: Channel, on_eof: Callable[[], object]
+        self, sock: socket.socket, shared: Shared, channel: Channel, on_eof: Callable[[], object]
     ) -> None:
-        super().__init__(sock, spool, channel, on_eof)
+        super().__init__(sock, shared, channel, on_eof)
         self._lock = threading.RLock()
+        self._queue: deque[tuple[bytes, Progress]] = deque()
+        self._batch_progress: Progress = []
+        self._flush_wanted = False
+        self._controls = 0
         self._waiting = threading.Event()
         self._nudger: threading.Thread | None = None
-        os.register_at_fork(after_in_child=self._leave_to_parent)
 
-    def send(self, frame: Frame) -> None:
-        data, counts = _encode([frame]), self._counts
-        with self._lock:
-            start = _BATCH_START + counts[_LENGTH]
-            end = start + len(data)
-            if self._quiet or end > SPOOL_SIZE:
-                self._quiet = False
-                self.flush()
-                self._write(data)
-                counts[_WRITTEN] += len(data)
-                return
-            self._spool[start:end] = data
-            counts[_LENGTH] = end - _BATCH_START
-        if start == _BATCH_START:
-            self._channel.hub.post(self._catch_up)
-            if not self._waiting.is_set():
-                self._call_nudger()
+    def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
+        self._queue.append((_encode([frame]), []))
+        self._drain()
 
     def flush(self, *, wait: bool = False) -> None:
-        counts = self._counts
-        if counts[_LENGTH]:
-            with self._lock:
-                length = counts[_LENGTH]
-                self._write(self._spool[_BATCH_START : _BATCH_START + length])
-                counts[_LENGTH] = 0  # first, so that the counts are true wherever a kill lands
-                counts[_WRITTEN] += length
+        if self._counts[LENGTH] or self._queue:
+            self._flush_wanted = True
+            self._drain()
 
-    def _write(self, data: bytes | memoryview) -> None:
-        while data and not self.closed:
+    def excuse(self, seconds: float) -> None:
+        """This long has been spent waiting for the host."""
+        self._counts[WAITED] += int(seconds * 1e6)
+        self._channel.hub.deadlines.excused += seconds
+
+    def _readable(self) -> None:
+        """A signal may lie behind messages that the socket had no room for. Read up to it before
+        the next turn, so that it waits for their bytes to cross, but not for their handlers.
+        """
+        self._read()
+        if self._controls < (controls := self._counts[CONTROLS]):
+            while self._controls < controls and not (self.closed or self._channel.broken):
+                if not self._read() and not self._poll(select.POLLIN):
+                    break  # the host is busy
+        self._channel.hub.scheduler.hurry()
+
+    def _deliver(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            if frame[0] != "message":
+                self._controls += 1
+        self._channel.receive(frames)
+
+    def _drain(self) -> None:
+        queue, counts = self._queue, self._counts
+        with self._lock:
+            if self._writing:
+                return  # this is a signal handler or a finalizer, within a write that will go on
+            was_empty = not counts[LENGTH]
             try:
-                count = self._socket.send(data)
-            except BlockingIOError:
-                poll = select.poll()
-                poll.register(self._socket, select.POLLOUT)
-                poll.poll()
-                continue
-            except OSError:
-                return  # the reader will find the end of the stream
-            data = memoryview(data)[count:] if count < len(data) else b""
+                self._writing = True
+                while queue or self._flush_wanted:
+                    if queue:
+                        self._place(*queue[0])
+                    else:
+                        self._flush_wanted = False
+                        self._write_batch()
+            except BaseException:
+                self._channel.hub.post(self._end_batch)
+                raise
+            finally:
+                self._writing = False
+        if was_empty and counts[LENGTH]:
+            self._channel.hub.post(self._end_batch)
+            if not self._waiting.is_set():
+                self._call_nudger()
+        if queue:
+            self._drain()
 
-    def _leave_to_parent(self) -> None:
-        """A fork, as by `multiprocessing`, shares the socket and the spool and must use neither."""
-        self.closed = self._channel.closed = True
-        self._socket.close()
-        logging.root.handlers.clear()  # so its warnings go to standard error
+    def _place(self, data: bytes, progress: Progress) -> None:
+        """Move the head of the queue to the batch or to the socket.
+
+        Python runs signal handlers only at calls and loops, so each ending here is all or nothing.
+        """
+        counts, batch, size = self._counts, self._shared.batch, len(data)
+        end = counts[LENGTH] + size
+        if self._quiet or progress or end > len(batch):
+            self._quiet = False
+            self._write_batch()
+            while not self._write(data, progress):
+                self._await_room()
+            counts[WRITTEN] += size
+        else:
+            batch[end - size : end] = data
+            counts[LENGTH] = end
+        del self._queue[0]
+
+    def _write_batch(self) -> None:
+        counts = self._counts
+        if length := counts[LENGTH]:
+            while not self._write(self._shared.batch[:length], self._batch_progress):
+                self._await_room()
+            counts[LENGTH] = 0  # first, so that the counts are true wherever a kill lands
+            counts[WRITTEN] += length
+            self._batch_progress = []
+
+    @waits_for_actor_code
+    def _await_room(self) -> None:
+        began, poll = time.monotonic(), select.poll()
+        poll.register(self._socket, select.POLLOUT)
+        poll.poll(_POLL_MILLISECONDS)
+        self.excuse(time.monotonic() - began)
+
+    def _poll(self, event: int) -> bool:
+        if self.closed:
+            return False
+        poll = select.poll()
+        poll.register(self._socket, event)
+        return bool(poll.poll(_POLL_MILLISECONDS))
 
     def _call_nudger(self) -> None:
         """A handler may keep the loop for long, and what it has sent must not wait for that."""
         self._waiting.set()
         if self._nudger is None:
             self._nudger = threading.Thread(target=self._nudge, name="exeunt channel", daemon=True)
-            self._nudger.start()
+            try:
+                self._nudger.start()
+            except RuntimeError:  # there is no thread to be had, so there can be no batch
+                self._nudger = None
+                self._waiting.clear()
+                self.flush()
 
     def _nudge(self) -> None:
         while self._waiting.wait():

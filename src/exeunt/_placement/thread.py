@@ -17,7 +17,7 @@ from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.errors import ActorStuck
 from exeunt._runtime.events import Stuck
-from exeunt._runtime.host import end_untracked, serve_until
+from exeunt._runtime.host import end_untracked, keep_from_forks, serve_until
 from exeunt._runtime.node import Node
 from exeunt._runtime.placement import Placement
 from exeunt._runtime.requests import Request
@@ -36,8 +36,12 @@ class OnThread(Placement):
     """
 
     def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
-        node = ThreadWarden(hub, spec._settings.name or spec._kind.cls.__name__).node
-        cell: Cell = spec._kind.cls._exeunt_cell(node, spec, parent, ward)
+        warden = ThreadWarden(hub, spec._settings.name or spec._kind.cls.__name__)
+        try:
+            cell: Cell = spec._kind.cls._exeunt_cell(warden.node, spec, parent, ward)
+        except BaseException:
+            warden.dismiss()
+            raise
         return cell
 
 
@@ -48,9 +52,11 @@ class ThreadWarden:
         self._hub = hub
         self._cells: dict[Cell, None] = {}
         self._last: Cell | None = None
-        self._leases: dict[Cell, alarms.Alarm] = {}
+        self._serving = True
+        self._leases: dict[Cell, list[Cause]] = {}  # the thread's own, which the hub lags behind
+        self._lease_alarms: dict[Cell, alarms.Alarm] = {}
         context = hub.actor_context.copy()
-        loop = BellLoop() if os.name == "posix" else asyncio.new_event_loop()
+        loop = keep_from_forks(BellLoop() if os.name == "posix" else asyncio.new_event_loop())
         self.node = Node(hub.system, context, hub.propagate, hub.subscribers, hub=hub, loop=loop)
         self.node.warden = self
         self._vigil = Vigil(hub, self._cells, self._ping, self._give_up_on_thread)
@@ -59,6 +65,7 @@ class ThreadWarden:
         try:
             self._thread.start()
         except BaseException:
+            self.node.close()
             loop.close()
             raise
         self.node.thread = self._thread.ident or 0
@@ -66,10 +73,12 @@ class ThreadWarden:
     def joined(self, cell: Cell) -> None:
         self._cells[cell] = None
 
-    def lease(self, cell: Cell, seconds: float, why: Cause) -> None:
-        self._hub.post(self._set_lease, cell, seconds, why)
+    def lease(self, cell: Cell, timeout: float, why: Cause) -> None:
+        self._leases[cell] = lease = [why]  # a new object, by which this lease is known
+        self._hub.post(self._set_lease, cell, timeout + cell.grace, lease)
 
     def end_lease(self, cell: Cell) -> None:
+        del self._leases[cell]
         self._hub.post(self._drop_lease, cell)
 
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
@@ -84,12 +93,20 @@ class ThreadWarden:
             return True
         if self._last is None:
             self._last = cell
-            self.node.loop.stop()
+            self._stop()
         return False
+
+    def dismiss(self) -> None:
+        """End a thread that never got its actor."""
+        self.node.post(self._stop)
+
+    def _stop(self) -> None:
+        self._serving = False
+        self.node.loop.stop()
 
     def _serve(self) -> None:
         node = self.node
-        serve_until(node.loop, lambda: self._last is not None)
+        serve_until(node.loop, lambda: not self._serving)
         node.alarms.clear()
         end_untracked(node.loop)
         node.close()
@@ -99,25 +116,32 @@ class ThreadWarden:
     def _ended(self) -> None:
         if self._thread is not threading.current_thread():
             self._thread.join()
-        assert self._last is not None
         self._vigil.end()
-        exits.settle(self._last)
+        if self._last is not None:
+            exits.settle(self._last)
 
     # On the hub.
 
     def _ping(self) -> None:
-        self.node.post(self._hub.post, self._vigil.answered)
+        self.node.call_urgently(self._hub.call_urgently, self._vigil.answered)
 
-    def _set_lease(self, cell: Cell, seconds: float, why: Cause) -> None:
-        if cell not in self._leases:
-            self._leases[cell] = self._hub.alarms.after(seconds, partial(self._overdue, cell, why))
+    def _set_lease(self, cell: Cell, seconds: float, lease: list[Cause]) -> None:
+        self._drop_lease(cell)
+        expired = partial(self._lease_over, cell, lease)
+        self._lease_alarms[cell] = self._hub.alarms.after(seconds, expired)
 
     def _drop_lease(self, cell: Cell) -> None:
-        alarms.cancel(self._leases.pop(cell, None))
+        alarms.cancel(self._lease_alarms.pop(cell, None))
+
+    def _lease_over(self, cell: Cell, lease: list[Cause]) -> None:
+        if self._leases.get(cell) is lease:
+            self._overdue(cell, *lease)
 
     def _expect_exit(self, cell: Cell, why: Cause | None) -> None:
         alarm = self._hub.alarms.after(cell.grace, partial(self._overdue, cell, why))
         cell.watch(partial(alarms.cancel, alarm))
+        if cell.life.phase >= PUBLISHED:
+            alarms.cancel(alarm)
 
     def _overdue(self, cell: Cell, why: Cause | None) -> None:
         """Code that merely waits is the node's own business. Only a silent thread is ours."""
@@ -127,7 +151,7 @@ class ThreadWarden:
             silence = self._hub.alarms.after(
                 _PING_TIMEOUT, partial(self._give_up_on_thread, cell, why)
             )
-            self.node.post(alarms.cancel, silence)
+            self.node.call_urgently(alarms.cancel, silence)
 
     def _give_up_on_thread(self, doomed: Cell, why: Cause | None) -> None:
         """Its cells are not ours to change, but the thread that owns them is not running."""

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any
+from math import inf
+from types import FrameType
+from typing import Any, Protocol
 
-from exeunt._placement import codec
-from exeunt._placement.channel import Channel, Frame, Key, Transport
+from exeunt._placement import codec, inheritance, script
+from exeunt._placement.backlog import Frame
+from exeunt._placement.channel import Channel, Key, Transport
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime import causes, signals, spawning
+from exeunt._runtime.alarms import Alarms
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell
 from exeunt._runtime.events import (
@@ -26,47 +29,80 @@ from exeunt._runtime.events import (
     Subscribers,
 )
 from exeunt._runtime.handlers import Message
-from exeunt._runtime.host import end_untracked, serve_until
+from exeunt._runtime.host import end_untracked, keep_from_forks, serve_until
+from exeunt._runtime.interrupts import Interrupted, is_safe_at
 from exeunt._runtime.names import Hold, Names, Route
 from exeunt._runtime.node import Node
 from exeunt._runtime.placement import Packer
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.requests import Request
+from exeunt._runtime.root import walk
 from exeunt._runtime.spec import Spec, check_spec
 from exeunt._runtime.system import System
 from exeunt._runtime.text import printable, show
+from exeunt._runtime.waits import Over, SpawnReply
 
 RELEASE_GRACE = 1.0
+
+_FIFTHS = 5
+
+
+class HostTransport(Transport, Protocol):
+    """A transport to the host. Any thread may send on it, and waits while it is full."""
+
+    def excuse(self, seconds: float) -> None:
+        """This long has been spent waiting for the host, so no deadline is to count it."""
 
 
 class Uplink(Channel):
     """It is also the hub's warden, and the ward of the actor that the process was started for."""
 
     trusts_host_path = True  # more than this interpreter's own
+    transport: HostTransport
     restarts = 0
     wanted = False  # the other end holds messages for that actor
 
-    def __init__(self, limit: int, connect: Callable[[Uplink], Transport]) -> None:
+    def __init__(self, limit: int, connect: Callable[[Uplink], HostTransport]) -> None:
         system = _System(self)
         system._opened = hub = system._node_maker()()
         super().__init__(hub, limit)
         hub.names, hub.uplink, hub.warden = _Names(self), self, self
+        hub.deadlines = Alarms(hub.loop, hub.context)
         self.finished = asyncio.Event()
         self._root: Key | None = None
         self.tops: list[Cell] = []
+        self._leases: dict[Cell, tuple[float, Cause]] = {}  # each with when to interrupt
+        self._spared_until = 0.0
         self.transport = connect(self)
 
     def end(self, why: str) -> None:
         """The other end has gone, or has no more use for this process."""
         self.close()
-        self.hub.root.kill_all(why)
+        for cell, _ in walk(self.hub.cells_at_top()):
+            signals.send_kill(cell, Cause("{}", why))
         self.finished.set()
 
-    def on_prepare(self, path: list[str], levels: dict[str, int]) -> None:
-        sys.path[:] = dict.fromkeys(path + sys.path if self.trusts_host_path else sys.path + path)
-        for name, level in levels.items():
-            logging.getLogger(name).setLevel(level)
+    async def live(self) -> None:
+        """Return once it has ended, and its actors have had a moment for their releases."""
+        await self.finished.wait()
+        with suppress(Exception):
+            async with asyncio.timeout(RELEASE_GRACE):
+                for top in self.tops:
+                    await Over(top)
+                await System.shutdown(self.hub.system)
+
+    def end_broken(self, what: str) -> None:
+        self.send("broken", what)
+        self._flush()
+        self.end(what)
+
+    def on_prepare(self, heritage: dict[str, Any]) -> None:
+        inheritance.take_over(heritage, own_path_first=not self.trusts_host_path)
+        script.share_globals()
         logging.root.handlers[:] = [_LogRelay(self)]
+
+    def on_subscribed(self) -> None:
+        self.hub.subscribers.want()
 
     def on_name(self, introduction: Frame) -> None:
         cell = self.meet(*introduction)
@@ -89,9 +125,7 @@ class Uplink(Channel):
         if hub.tracer is not None:
             hub.tracer.attach(hub)
         if inspected:
-            from exeunt._runtime.inspection.lookout import Lookout
-
-            hub.lookout = Lookout(hub, self._send_survey)
+            self.watch_for_inspector()
         hub.origin = f"{key[0]}{key[1]}."
         orphaned = parent is not None and parent.dead
         cell: Cell = spec._kind.cls._exeunt_cell(hub, spec, None if orphaned else parent, self)
@@ -103,6 +137,11 @@ class Uplink(Channel):
         spawning.enter(cell)
         if orphaned:
             signals.kill(cell, Cause("its parent had ended before it could start"))
+
+    def watch_for_inspector(self) -> None:
+        from exeunt._runtime.inspection.lookout import Lookout
+
+        self.hub.lookout = Lookout(self.hub, self._send_survey)
 
     def on_survey(self, patience: float, chosen: Key | None) -> None:
         if self.hub.lookout is not None:
@@ -116,7 +155,18 @@ class Uplink(Channel):
 
     def on_ping(self) -> None:
         self.send("pong")
-        self.transport.flush()
+        self._flush()
+
+    def on_hurry(self) -> None:
+        """It has done its work by being read."""
+
+    def on_farewell(self) -> None:
+        self.send("farewell")
+        self._flush()
+
+    def _flush(self, *, wait: bool = False) -> None:
+        if not self.closed:
+            self.transport.flush(wait=wait)
 
     def ask_system(self, method: str, *args: object) -> Reply[Any]:
         """Safe on any thread."""
@@ -137,12 +187,48 @@ class Uplink(Channel):
         if isinstance(event, Stuck):
             self.send("stuck", f"{event.ref} was stuck in {event.what} ← {event.ref.explain()}")
             return
+        if isinstance(event, DeadLetter) and self._send_cheaply(event):
+            return
         loose: Any = event
         spare = {"args": (), "kwargs": {}, "id": show(getattr(event, "id", None))}
         if isinstance(event, (ChildRestarted, DeadLetter)):
             risky = [field.name for field in fields(loose) if field.name in spare]
             loose = replace(loose, **{n: codec.Fragile(getattr(loose, n), spare[n]) for n in risky})
+        else:
+            loose = codec.Fragile(event, show(event))
         self.send("event", self.to_wire(codec.pack(loose)))
+
+    def _send_cheaply(self, letter: DeadLetter) -> bool:
+        """An exit may drop a million messages, and its releases come after them."""
+        if not self.hub.subscribers.wanted:
+            return True
+        cell = None if letter.ref is None else letter.ref._target
+        if cell is None or cell not in self.exported:
+            return False
+        if not letter.kwargs and all(map(codec.is_plain, letter.args)):
+            self.send("dead_letter", cell.key, letter.method, letter.why, letter.args)
+            return True
+        return False
+
+    def interruption(
+        self, key: Key, killed_for: str | None, frame: FrameType | None
+    ) -> type[Interrupted] | None:
+        """What to raise on the hub's thread, which is at `frame`, if that actor's code blocks it.
+
+        The host may be behind the times, so the lease is checked by this process's own clock.
+        """
+        hub = self.hub
+        cell, now = hub.known.get(key), hub.deadlines.now()
+        if cell is None or cell.dead or cell.node is not hub or now < self._spared_until:
+            return None
+        due, why = self._leases.get(cell, (inf, None))
+        if killed_for is not None and not cell.life.force:
+            due, why = now, Cause("{}", killed_for)
+        if now < due or not is_safe_at(frame) or hub.blocker() not in (cell, None):
+            return None
+        self._spared_until = now + cell.grace / _FIFTHS  # for an honest `finally` (X4)
+        hub.interrupted = asyncio.current_task(hub.loop)
+        return type("Interrupted", (Interrupted,), {"why": why})
 
     # As the runtime's Uplink.
 
@@ -158,26 +244,26 @@ class Uplink(Channel):
     def joined(self, cell: Cell) -> None:
         pass
 
-    def lease(self, cell: Cell, seconds: float, why: Cause) -> None:
-        self.send("lease", cell.key, seconds, self.to_wire(codec.pack(why)))
-        if not self.closed:
-            self.transport.flush(wait=True)  # what runs next may never let go of the interpreter
+    def lease(self, cell: Cell, timeout: float, why: Cause) -> None:
+        self.send("lease", cell.key, timeout, str(why))
+        self._flush(wait=True)  # what runs next may never let go of the interpreter
+        self._leases[cell] = self.hub.deadlines.now() + (timeout or cell.grace / _FIFTHS), why
 
     def end_lease(self, cell: Cell) -> None:
+        self._leases.pop(cell, None)
         self.send("end_lease", cell.key)
-        if not self.closed and cell.mailbox:
-            self.transport.flush()
+        self._flush()  # and nor may another actor's code, which has no limit
 
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
-        pass
+        self.send("killed", cell.key, str(why or "kill()"))
+        self._flush()
 
     def keep_vigil(self, cell: Cell) -> None:
         self.hub.call(self._announce_end, cell)
 
     def _announce_end(self, cell: Cell) -> None:
         self.send("ending", cell.key)
-        if not self.closed:
-            self.transport.flush()
+        self._flush()
 
     def lets_settle(self, cell: Cell) -> bool:
         return True
@@ -205,10 +291,21 @@ class _System(System):
 
     def spawn(self, spec: Spec[Any]) -> Reply[Any]:
         check_spec(spec)
-        return self._uplink.ask_system("spawn", spec)
+        return _FarStart(self._uplink.ask_system("spawn", spec))
 
     def shutdown(self) -> Reply[None]:
         return self._uplink.ask_system("shutdown")
+
+
+class _FarStart(SpawnReply):
+    """The reply to a spawn that the host carries out."""
+
+    __slots__ = ()
+
+    def __init__(self, asked: Reply[Any]) -> None:
+        super().__init__(asked._node)
+        self._takers = 0
+        asked._join(lambda: self._finish(asked._outcome[0]))
 
 
 class _Subscribers(Subscribers):
@@ -220,6 +317,7 @@ class _Subscribers(Subscribers):
         super().__init__()
         self._uplink = uplink
         self.subscribe(lambda event: None)  # with none, the runtime would make no events
+        self.wanted = False
 
     def emit(self, node: Node, event: Event) -> None:
         self._uplink.send_event(event)
@@ -272,7 +370,7 @@ class _Route(Route):
         return None
 
     def admit(self, message: Message, promised: bool = False) -> bool:
-        self._uplink.send_message(self.name, message, False)
+        self._uplink.send_message(self.name, None, message, False)
         return True
 
 
@@ -300,17 +398,13 @@ class _LogRelay(logging.Handler):
             self._uplink.transport.flush()
 
 
-def serve(limit: int, connect: Callable[[Uplink], Transport]) -> None:
+def serve(connect: Callable[[], Uplink]) -> None:
     """Be a worker on this thread, until the other end has no more use for one or is gone."""
 
     async def work() -> None:
-        uplink = Uplink(limit, connect)
-        await uplink.finished.wait()
-        with suppress(Exception):
-            async with asyncio.timeout(RELEASE_GRACE):
-                await System.shutdown(uplink.hub.system)
+        await connect().live()
 
-    loop = asyncio.new_event_loop()
+    loop = keep_from_forks(asyncio.new_event_loop())
     task = loop.create_task(work())
     task.add_done_callback(lambda _: loop.stop())
     serve_until(loop, task.done)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from math import inf
 
+from exeunt._placement.deadline import Deadline
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime import alarms
 from exeunt._runtime.causes import Cause
@@ -28,17 +30,20 @@ class Vigil:
         population: Iterable[Cell],
         ping: Callable[[], object],
         give_up: Callable[[Cell, Cause], object],
+        waited: Callable[[], float] = float,
     ) -> None:
         self._hub = hub
         self._population = population
         self._ping = ping
         self._give_up = give_up
         self._ending: dict[Cell, None] = {}
-        self._alarm: alarms.Alarm | None = None
+        self._waited = waited
+        self._alarm: alarms.Alarm | None = None  # until the next ping
+        self._silence: Deadline | None = None  # until its answer
 
     def keep(self, cell: Cell) -> None:
         self._ending[cell] = None
-        if self._alarm is None:
+        if self._alarm is None and self._silence is None:
             self.answered()
 
     def answered(self) -> None:
@@ -47,18 +52,21 @@ class Vigil:
 
     def end(self) -> None:
         alarms.cancel(self._alarm)
-        self._alarm = None
+        if self._silence is not None:
+            self._silence.cancel()
+        self._alarm = self._silence = None
 
     def _ask(self) -> None:
         self._alarm = None
         if self._oldest() is not None:
             patience = max((cell.patience for cell in list(self._population)), default=0) or inf
             if patience < inf:
-                self._alarm = self._hub.alarms.after(patience, lambda: self._silent(patience))
+                silent = partial(self._silent, patience)
+                self._silence = Deadline(self._hub, patience, silent, self._waited)
                 self._ping()
 
     def _silent(self, patience: float) -> None:
-        self._alarm = None
+        self._silence = None
         if cell := self._oldest():
             text = "{} was told to end, but its node was blocked for {}"
             self._give_up(cell, Cause(text, str(cell), seconds(patience)))

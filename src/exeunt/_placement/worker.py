@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-from exeunt._placement.stream import SPOOL_SIZE, HostStream, WorkerStream
+from exeunt._forks import let_go_in_forks
+from exeunt._placement import inheritance, os_signals, script, shared
+from exeunt._placement.stream import HostStream, WorkerStream
 from exeunt._placement.uplink import Uplink, serve
 from exeunt._rules.reasons import Failure
-from exeunt._runtime.guarded import Guarded, describe_status
+from exeunt._runtime import alarms
+from exeunt._runtime.guarded import Guarded, describe_status, interpreter, socket_pair
 
 if TYPE_CHECKING:
     from exeunt._placement.downlink import Downlink
@@ -23,9 +28,9 @@ _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(
 _BOOT = """\
 import gc, sys
 gc.disable()
-sys.path.append(sys.argv.pop())
+sys.path += sys.argv[2:]
 from exeunt._placement.worker import main
-main()
+main(*map(int, sys.argv[1].split()))
 """
 # A process closes its socket as it exits. One that closes it and stays is of no more use.
 _EOF_GRACE = 1.0
@@ -34,25 +39,38 @@ _EOF_GRACE = 1.0
 class WorkerProcess(HostStream):
     """The starting end of the socket pair, and the process at the other."""
 
+    kill_timeout = 5.0
+
     def __init__(self, channel: Downlink) -> None:
         self._downlink = channel
-        ours, theirs = socket.socketpair()
-        try:
-            with theirs, _shared_memory() as spool:
-                spool.truncate(SPOOL_SIZE)
-                descriptors = [theirs.fileno(), spool.fileno()]
-                arguments = (*map(str, descriptors), str(channel.limit), _PACKAGE_HOME)
-                self._process = Guarded(
-                    [sys.executable, "-P", "-c", _BOOT, *arguments],
-                    None,
-                    self._changed,
-                    pass_fds=descriptors,
-                    stdin=subprocess.DEVNULL,
-                )
-                super().__init__(ours, spool.fileno(), channel, self._hung_up)
-        except BaseException:
-            ours.close()
-            raise
+        self._ended_by: int | None = None
+        self._eof_alarm: alarms.Alarm | None = None
+        with ExitStack() as passed, ExitStack() as kept:
+            ends = []
+            for _ in range(2):
+                ours, theirs = socket_pair()
+                ends += [kept.enter_context(ours), passed.enter_context(theirs)]
+            frames, their_frames, reports, their_reports = ends
+            file = passed.enter_context(shared.new_file())
+            memory = shared.Shared(file.fileno())
+            kept.callback(memory.close)
+            descriptors = [their_frames.fileno(), their_reports.fileno(), file.fileno()]
+            if (tracker := inheritance.tracker_descriptor()) is not None:
+                descriptors.append(tracker)
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            numbers = " ".join(map(str, (channel.limit, *descriptors)))
+            path = (_PACKAGE_HOME, *inheritance.search_path())
+            self._process = Guarded(
+                [interpreter(), *flags, "-P", "-c", _BOOT, numbers, *path],
+                None,
+                self._changed,
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+            )
+            kept.pop_all()
+        super().__init__(frames, memory, channel, channel.backlog, self._hung_up)
+        self._signals = os_signals.InHost(channel.hub, self._process, memory, reports, self._end)
+        let_go_in_forks(memory, shared.Shared.close)
 
     def dismiss(self) -> None:
         self.close()
@@ -60,37 +78,59 @@ class WorkerProcess(HostStream):
     def kill(self) -> None:
         self._process.kill()
 
+    def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
+        self._signals.interrupt(key, killed_for)
+
+    def _end(self, number: int) -> None:
+        self._ended_by = number
+        self._downlink.end_worker()
+
     def _hung_up(self) -> None:
-        self._downlink.hub.alarms.after(_EOF_GRACE, self.kill)
+        self._eof_alarm = self._downlink.hub.alarms.after(_EOF_GRACE, self._downlink.end_worker)
 
     def _changed(self) -> None:
         process = self._process
         if process.gone:
             self.read_the_rest()
-            what = describe_status(process.status) if process.pid else f"failed: {process.error}"
+            alarms.cancel(self._eof_alarm)
+            self._signals.close()
+            what = process.describe_end()
+            if self._ended_by is not None and process.status == -signal.SIGKILL:
+                what = describe_status(-self._ended_by)
             self._downlink.gone(Failure(f"its process {what}"), f"lost: its process {what}")
+            self._shared.close()
 
 
-def _shared_memory() -> IO[bytes]:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return open(os.memfd_create("exeunt"), "r+b", buffering=0)
-    import tempfile  # it is slow to import, and every worker imports this module
-
-    return tempfile.TemporaryFile()
-
-
-def main() -> None:
-    descriptor, spool, limit = map(int, sys.argv[1:])
-    del sys.argv[1:]
-    os.set_inheritable(descriptor, False)
-    os.set_inheritable(spool, False)
+def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None = None) -> None:
+    for descriptor in (frames, reports, memory):
+        os.set_inheritable(descriptor, False)
+    shared_memory = shared.Shared(memory)
+    os.close(memory)
+    if tracker is not None:
+        os.set_inheritable(tracker, False)
+        inheritance.use_tracker(tracker)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # it may be killed
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a terminal's Ctrl-C does not come here
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # for its forks
+    script.show_as_main()
     gc.freeze()
     gc.enable()
 
     def connect(uplink: Uplink) -> WorkerStream:
         hung_up = partial(uplink.end, "its host was gone")
-        return WorkerStream(socket.socket(fileno=descriptor), spool, uplink, hung_up)
+        stream = WorkerStream(sock, shared_memory, uplink, hung_up)
+        let_go_in_forks(uplink, _leave_to_parent)
+        let_go_in_forks(sock, socket.socket.close)
+        uplink.hub.post(setattr, signals, "uplink", uplink)  # once it has its transport
+        return stream
 
-    serve(limit, connect)
+    with (
+        socket.socket(fileno=frames) as sock,
+        os_signals.InWorker(shared_memory, socket.socket(fileno=reports)) as signals,
+    ):
+        serve(partial(Uplink, limit, connect))
+
+
+def _leave_to_parent(uplink: Uplink) -> None:
+    """A fork, as by `multiprocessing`, must use neither the socket nor the shared memory."""
+    uplink.closed = True
+    logging.root.handlers.clear()  # so its warnings go to standard error

@@ -22,7 +22,18 @@ def cancel(alarm: Alarm | None) -> None:
 
 
 class Alarms:
-    __slots__ = ("_context", "_heap", "_loop", "_serial", "_sweep_at", "_timer", "next_due")
+    """Its clock is the loop's, less the seconds in `excused`. Raising that delays every alarm."""
+
+    __slots__ = (
+        "_context",
+        "_heap",
+        "_loop",
+        "_serial",
+        "_sweep_at",
+        "_timer",
+        "excused",
+        "next_due",
+    )
 
     def __init__(self, loop: asyncio.AbstractEventLoop, context: Context) -> None:
         self._loop = loop
@@ -32,6 +43,10 @@ class Alarms:
         self._sweep_at = _SMALLEST_SWEEP
         self._timer: asyncio.TimerHandle | None = None
         self.next_due = inf
+        self.excused = 0.0
+
+    def now(self) -> float:
+        return self._loop.time() - self.excused
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Alarm:
         heap = self._heap
@@ -39,7 +54,7 @@ class Alarms:
             heap[:] = [alarm for alarm in heap if alarm[2] is not None]
             heapify(heap)
             self._sweep_at = max(_SMALLEST_SWEEP, 2 * len(heap))
-        when = self._loop.time() + seconds
+        when = self._loop.time() - self.excused + seconds
         self._serial = serial = self._serial + 1
         alarm = [when, serial, callback]
         heappush(heap, alarm)
@@ -49,7 +64,7 @@ class Alarms:
 
     def ring(self, at_least: float = -inf) -> None:
         """Run what is due. The timer passes its own time, since a loop may wake a little early."""
-        now = max(self._loop.time(), at_least)
+        now = max(self._loop.time(), at_least) - self.excused
         heap = self._heap
         last = self._serial
         try:
@@ -71,4 +86,5 @@ class Alarms:
             self._timer = None
         self.next_due = when
         if when < inf:
+            when += self.excused
             self._timer = self._loop.call_at(when, self.ring, when, context=self._context)

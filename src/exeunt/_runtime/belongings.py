@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from exeunt._runtime import causes, signals
+from exeunt._runtime import causes, leases
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.errors import ActorStopped
 from exeunt._runtime.events import Stuck
@@ -62,12 +62,12 @@ class Belongings:
                 for thread in self.threads:
                     thread.start_grace()
                 return True
-            signals.lease(cell, cell.grace, _SLOW_RELEASE)
+            leases.begin(cell, 0, _SLOW_RELEASE)
             try:
                 self.releases.pop()(self.rollback())
             except BaseException as error:
                 causes.record_cleanup_failure(cell, causes.capture(error), "a release")
-            signals.end_lease(cell)
+            leases.end(cell)
         return False
 
     def report_stuck(self, work: object, what: str, stack: str) -> None:

@@ -17,6 +17,14 @@ log = logging.getLogger("exeunt")
 _NEAREST_SHOWN = 10
 _ROOTS_SHOWN = 3
 _LONGEST_ERROR_CHAIN = 20
+_NESTED_LOOP = (
+    "asyncio.run() cannot be called",
+    "Runner.run() cannot be called",
+    "Cannot run the event loop while",
+    "This event loop is already running",
+    "this event loop is already running",
+    "Already running asyncio",
+)
 
 
 class _Traceback(str):
@@ -136,7 +144,16 @@ def log_exit(cell: Cell) -> None:
         return
     if log.isEnabledFor(logging.ERROR):
         trace = f"\n{printable(cell.raised.traceback)}" if cell.raised else ""
-        log.error("%s%s", str(story(cell)), trace)
+        log.error("%s%s%s", str(story(cell)), trace, _remedy(cell.raised))
+
+
+def _remedy(panic: Panic | None) -> str:
+    if panic and panic.type_name == "RuntimeError" and panic.message.startswith(_NESTED_LOOP):
+        return (
+            "\nAn actor runs on an event loop wherever it is placed. Await the coroutine, or "
+            "give the code that runs its own loop to ctx.run_in_thread()."
+        )
+    return ""
 
 
 def record_cleanup_failure(cell: Cell, panic: Panic, where: str) -> None:

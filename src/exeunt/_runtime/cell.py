@@ -9,6 +9,7 @@ from math import inf
 from threading import Lock, get_ident
 from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple
 
+from exeunt._forks import let_go_in_forks
 from exeunt._rules import lifecycle
 from exeunt._rules.edges import Edges
 from exeunt._rules.lifecycle import NEW, RUNNING, STARTING, Life
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 Args = TypeVarTuple("Args")
 
 _WATCHING = Lock()
+let_go_in_forks(_WATCHING, lambda lock: lock.release() if lock.locked() else None)
 
 
 class Ward(Protocol):
@@ -173,7 +175,7 @@ class Cell:
         if self.node.thread == get_ident():
             operation(self, *args)
         else:
-            self.node.post(operation, self, *args)
+            self.node.call_urgently(operation, self, *args)
 
     def report(self) -> None:
         """Tell the followers that its life has moved on."""

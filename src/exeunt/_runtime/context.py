@@ -11,7 +11,7 @@ from subprocess import DEVNULL
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, final, overload
 
-from exeunt._rules.checks import check_reason, check_seconds, check_trap_exit
+from exeunt._rules.checks import check_count, check_reason, check_seconds, check_trap_exit
 from exeunt._rules.lifecycle import PUBLISHED, RELEASING, Phase
 from exeunt._rules.reasons import NORMAL, ExitReason
 from exeunt._rules.signals import TrapExit
@@ -20,6 +20,7 @@ from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.errors import ActorStopped
 from exeunt._runtime.guarded import require_posix
 from exeunt._runtime.handlers import Handler
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.jobs import Job
 from exeunt._runtime.notices import Down, Exit, Monitor
 from exeunt._runtime.processes import Argv, Process, Stream
@@ -191,16 +192,19 @@ class Context(Generic[A_co]):
         stderr: Stream = None,
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        limit: int = 16 * 2**20,
     ) -> Process:
         """Run a command, never through a shell. It and its descendants end with this actor.
 
-        The streams are as in `subprocess`, so `PIPE` gives one to read or write.
+        The streams are as in `subprocess`, so `PIPE` gives one to read or write. `limit` is the
+        longest line that `readline()` takes, in bytes. Twice that is buffered for a stream.
         """
         require_posix("start_process")
         if isinstance(argv, (str, bytes)) or not isinstance(argv, Sequence) or not argv:
             raise TypeError(f"{show(argv)} is not a command. Give a list, such as ['ls', '-l'].")
+        check_count("limit", limit, least=1)
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
-        process = Process(self._owning(RELEASING), argv, env, cwd=cwd, **streams)
+        process = Process(self._owning(RELEASING), argv, env, limit, cwd=cwd, **streams)
         await process._open()
         return process
 
@@ -234,6 +238,7 @@ class Context(Generic[A_co]):
     def _here(self) -> Cell:
         cell = self._cell
         if cell.node.thread != get_ident():
+            cell.node.check_not_forked()
             raise RuntimeError(
                 f"The ctx of {cell} was used from another thread. From there, tell ctx.ref instead."
             )
@@ -262,6 +267,7 @@ class Context(Generic[A_co]):
             raise TypeError(f"{name}() is a generator, so it would never run. Use listen().")
         return Handler.like(method, name, method)
 
+    @calls_actor_code
     def _trapped(self, signal: signals.Signal) -> object:
         source = signal.source.ref if signal.source else None
         return self._cell.actor.on_exit_signal(Exit(source, signal.reason))

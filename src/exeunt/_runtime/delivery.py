@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from time import monotonic
@@ -108,6 +109,8 @@ def contents(target: Target, message: Message) -> tuple[Handler, tuple[Any, ...]
 
 def _post(target: Target, message: Message, promised: bool) -> bool:
     node, request = target.node, message[3]
+    if node.forked:
+        node.check_not_forked()
     if request is not None and node.blocked is not None:
         return not request._fail(ActorStuck(f"{target} cannot answer: {node.blocked}"))
     is_open, limit = target.is_open(), target.limit()
@@ -116,10 +119,36 @@ def _post(target: Target, message: Message, promised: bool) -> bool:
     if request is None and not (is_open and has_room):
         if limit is not None and has_room:
             limit.arrived()
-        node.post(target.discard, message, "full" if is_open else "dead")
+        # From here, since a blocked node's inbox would keep every message that it has refused.
+        target.discard(message, "full" if is_open else "dead")
         return False
-    node.post(_arrive, target, message, limit)
+    if request is None and limit is not None and limit.tells_in_transit is not None:
+        _post_evicting(target, message, limit)
+    else:
+        node.post(_arrive, target, message, limit)
     return True
+
+
+def _post_evicting(target: Target, message: Message, limit: Limit) -> None:
+    """Post a tell to a mailbox that drops its oldest, and drop from the inbox as that would."""
+    node, in_transit = target.node, limit.tells_in_transit
+    assert in_transit is not None
+
+    def arrive(message: Message) -> None:
+        with suppress(IndexError):
+            if in_transit[0][0] is arrive:
+                in_transit.popleft()
+        _arrive(target, message, limit)
+
+    in_transit.append((arrive, (message,)))
+    node.post(arrive, message)
+    if (oldest := limit.surplus()) is not None:
+        try:
+            node.inbox.remove(oldest)
+        except (ValueError, IndexError):  # the node has taken it
+            return
+        limit.arrived()
+        target.discard(oldest[1][0], "full")
 
 
 def fail(request: Request, reason: ExitReason, story: Cause | None) -> None:

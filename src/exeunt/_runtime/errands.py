@@ -7,8 +7,9 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import TYPE_CHECKING, Any
 
-from exeunt._runtime import alarms, signals
+from exeunt._runtime import alarms, leases
 from exeunt._runtime.causes import Cause
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.text import coroutine_stack
 
 if TYPE_CHECKING:
@@ -36,9 +37,10 @@ class Canceller:
         self._task = task
         self._overdue = overdue
         self._count = fifths_used
-        self._began = cell.node.loop.time() - cell.grace * fifths_used / _FIFTHS
+        self._began = cell.node.deadlines.now() - cell.grace * fifths_used / _FIFTHS
         # A second cancellation on the heels of the first would cut an honest `finally` short.
-        if cancel_now and not (cell.node.root.torn_down and task.cancelling()):
+        torn_down = cell.node.root.torn_down and task.cancelling()
+        if cancel_now and not torn_down and task is not cell.node.interrupted:
             task.cancel()
         self._wait()
 
@@ -49,11 +51,11 @@ class Canceller:
         node, grace = self._cell.node, self._cell.grace
         self._count += 1
         if self._count <= _FIFTHS:
-            delay = self._began + grace * self._count / _FIFTHS - node.loop.time()
+            delay = self._began + grace * self._count / _FIFTHS - node.deadlines.now()
         else:
             delay = max(grace / _FIFTHS, _SHORTEST_REPEAT)
         # After a blocked loop, the code still gets some time to act on each cancellation.
-        self._alarm = node.alarms.after(max(delay, grace / _FIFTHS / 2), self._insist)
+        self._alarm = node.deadlines.after(max(delay, grace / _FIFTHS / 2), self._insist)
 
     def _insist(self) -> None:
         if self._count == _FIFTHS:
@@ -140,7 +142,7 @@ class Errand:
         thrown: BaseException | None = None
         while True:
             if lease := (cell.dead or self._canceller is not None) and not cell.leased:
-                signals.lease(cell, cell.grace, Cause("{} outlasted the grace", self.what))
+                leases.begin(cell, 0, Cause("{} outlasted the grace", self.what))
             try:
                 awaited = steps.send(None) if thrown is None else steps.throw(thrown)
             except StopIteration as returned:
@@ -148,7 +150,7 @@ class Errand:
             finally:
                 thrown = None
                 if lease:
-                    signals.end_lease(cell)
+                    leases.end(cell)
             try:
                 yield awaited
             except BaseException as error:
@@ -172,6 +174,7 @@ class Errand:
         cell.need_belongings().gone(self)
 
 
+@calls_actor_code
 async def _as_coroutine(work: Awaitable[Any]) -> Any:
     return await work
 

@@ -96,11 +96,20 @@ class _Subscription:
 class Subscribers:
     """Calls each subscriber, in order and a moment later, with what happened while it listened."""
 
-    __slots__ = ("_queue", "active")
+    __slots__ = ("_queue", "active", "on_wanted", "wanted")
 
     def __init__(self) -> None:
         self.active: dict[_Subscription, None] = {}
         self._queue: deque[tuple[Event, tuple[_Subscription, ...]]] = deque()
+        # Until someone has subscribed, workers need not send their dead letters.
+        self.wanted = False
+        self.on_wanted: dict[Callable[[], object], None] = {}
+
+    def want(self) -> None:
+        if not self.wanted:
+            self.wanted = True
+            for callback in list(self.on_wanted):
+                callback()
 
     def subscribe(self, callback: Callable[[Event], object]) -> Callable[[], None]:
         if not callable(callback) or inspect.iscoroutinefunction(callback):
@@ -110,6 +119,7 @@ class Subscribers:
             )
         subscription = _Subscription(callback)
         self.active[subscription] = None
+        self.want()
         return lambda: self.active.pop(subscription, None)
 
     def emit(self, node: Node, event: Event) -> None:

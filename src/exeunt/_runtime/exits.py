@@ -8,7 +8,7 @@ from exeunt._rules import lifecycle
 from exeunt._rules.lifecycle import PUBLISHED, RELEASING
 from exeunt._rules.reasons import Normal
 from exeunt._rules.signals import hears_of_failed_start
-from exeunt._runtime import alarms, causes, delivery, links, signals
+from exeunt._runtime import alarms, causes, delivery, leases, links, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.events import ActorExited
 from exeunt._runtime.text import seconds
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 def die(cell: Cell) -> None:
     """The death point, in one step."""
+    if cell.leased:
+        leases.end(cell)
     if cell.settings.name is not None:
-        # First, so that a sender on another thread finds either the actor or its hold.
+        # Early, so that a sender on another thread finds either the actor or its hold.
         cell.node.names.vacate(cell)
     if cell.edges is not None or cell.parent is not None:
         links.close(cell)
@@ -82,9 +84,9 @@ def _fail_requests(cell: Cell) -> None:
 
 def _publish(cell: Cell) -> None:
     if cell.node.warden is not None and hasattr(cell.actor, "__del__"):
-        signals.lease(cell, cell.grace, Cause("__del__() outlasted the grace"))
+        leases.begin(cell, 0, Cause("__del__() outlasted the grace"))
         cell.actor = None
-        signals.end_lease(cell)
+        leases.end(cell)
     cell.actor = None
     cell.life = life = lifecycle.advance(cell.life)
     assert life.reason is not None

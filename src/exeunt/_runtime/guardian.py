@@ -5,8 +5,9 @@ host, can keep it from acting. As a subreaper it inherits every orphan below it,
 those that called setsid. It ends them all when the command ends, when told to, or when the host is
 gone, and exits only once it has reaped them.
 
-It talks on the socket whose descriptor is its argument. The host first sends the command, and
-then one byte for each signal. It answers with lines: `pid N` or `error ERRNO`, then `status N`.
+It talks on the socket whose descriptor is its last argument. The host first sends this code, then
+the command, and then one byte for each signal. It answers with lines: `pid N` or `error ERRNO`,
+`signalled N` for a signal that it gets itself, `status N`, and last `done 0`.
 """
 
 import marshal
@@ -34,8 +35,27 @@ def prctl(option: int, value: int) -> None:
 
 
 def descendants() -> list[int]:
+    """Under `hidepid` a scan misses some, which their parents' lists of children still name."""
+    found = children_of(os.getpid())
+    for pid in found:
+        found += children_of(pid)
+    return list(dict.fromkeys(found + scan_for_descendants()))
+
+
+def children_of(pid: int) -> list[int]:
+    found: list[int] = []
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/children", "rb") as children:
+                found += map(int, children.read().split())
+    except OSError:
+        pass
+    return found
+
+
+def scan_for_descendants() -> list[int]:
     children: dict[int, list[int]] = {}
-    for entry in os.listdir("/proc") if sys.platform == "linux" else ():
+    for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
         try:
             if entry.isdigit():
                 with open(f"/proc/{entry}/stat", "rb") as stat:
@@ -59,6 +79,10 @@ class Guardian:
     def run(self) -> None:
         argv, env, passed = marshal.loads(self.read(int.from_bytes(self.read(4), "big")))
         prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # in case it is suspended when the host ends
+        # A standard stream that the host has closed must not be the next pipe or file.
+        while (nowhere := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(nowhere, True)
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -70,9 +94,11 @@ class Guardian:
         finally:
             while self.reap():
                 self.signal_all(signal.SIGKILL)
-                self.reap(block=True)
+                if select.select([woken], [], [], _LOOK_EVERY)[0]:
+                    os.read(woken, 4096)
             if sys.platform != "linux":
                 self.signal_all(signal.SIGKILL)
+            self.say(b"done 0")
 
     def launch(self, argv: list[bytes], env: dict[bytes, bytes], passed: list[int]) -> None:
         failure, report = os.pipe()
@@ -108,6 +134,8 @@ class Guardian:
             for descriptor, _ in poll.poll(_LOOK_EVERY * 1000):
                 orders = os.read(descriptor, 4096)
                 if descriptor == woken:
+                    for number in set(orders) - {signal.SIGCHLD}:
+                        self.say(b"signalled %d" % number)
                     continue
                 if not orders or TO_ALL + signal.SIGKILL in orders:
                     return
@@ -118,11 +146,11 @@ class Guardian:
                     elif not self.ended:
                         send(self.pid, order)
 
-    def reap(self, block: bool = False) -> bool:
+    def reap(self) -> bool:
         """Collect the dead. Returns whether any child is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, 0 if block else os.WNOHANG)
+                pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
@@ -130,12 +158,14 @@ class Guardian:
             if pid == self.pid:
                 self.ended = True
                 self.say(b"status %d" % os.waitstatus_to_exitcode(status))
-            block = False
 
     def signal_all(self, number: int) -> None:
-        for pid in descendants() if sys.platform == "linux" else [-self.pid]:
-            if pid:
-                send(pid, number)
+        found = descendants() if sys.platform == "linux" else []
+        # Until the command has been reaped, no other group can have its id.
+        if self.pid and not (self.ended and sys.platform == "linux"):
+            found = [-self.pid, *(pid for pid in found if not is_in_group(pid, self.pid))]
+        for pid in found:
+            send(pid, number)
 
     def read(self, size: int) -> bytes:
         data = b""
@@ -150,6 +180,13 @@ class Guardian:
             return  # the host is gone
 
 
+def is_in_group(pid: int, group: int) -> bool:
+    try:
+        return os.getpgid(pid) == group
+    except OSError:
+        return False
+
+
 def send(pid: int, number: int) -> None:
     try:
         os.kill(pid, number)
@@ -158,7 +195,7 @@ def send(pid: int, number: int) -> None:
 
 
 if __name__ == "__main__":
-    host, control = map(int, sys.argv[1:])
+    host, control = map(int, sys.argv[-2:])
     os.set_inheritable(control, False)
     try:
         Guardian(host, control).run()

@@ -9,6 +9,7 @@ from exeunt._rules.reasons import NO_PROC, ExitReason
 from exeunt._runtime import causes, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.handlers import Handler
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.notices import Down, Monitor
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.signals import Signal
@@ -64,7 +65,7 @@ def notify(cell: Cell, reason: ExitReason, *, tell_parent: bool) -> None:
         notice.from_child = peer is cell.parent
         peer.do(signals.receive, notice)
     for watch in watches:
-        watch._watcher.node.call(_receive_down, watch, reason)
+        watch._watcher.node.call_urgently(_receive_down, watch, reason)
 
 
 def accept_link(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
@@ -114,6 +115,7 @@ def _receive_down(watch: Monitor, reason: ExitReason) -> None:
         cell.enqueue((handler, (watch, reason), None, None))
 
 
+@calls_actor_code
 def _reach_down(watch: Monitor, reason: ExitReason) -> Any:
     if watch._flushed:
         return None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from exeunt._runtime.delivery import Why
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 class Limit:
     """A mailbox's capacity, as a sender on another thread sees it."""
 
-    __slots__ = ("_capacity", "_evicts", "_in_transit")
+    __slots__ = ("_capacity", "_evicts", "_in_transit", "tells_in_transit")
 
     def __init__(self, capacity: float, overflow: Overflow) -> None:
         self._capacity = capacity
         self._evicts = overflow == "drop_oldest"
         self._in_transit: list[None] = []  # a counter that any thread can change
+        # If it drops its oldest: the entries of the node's inbox that are tells for it.
+        self.tells_in_transit: deque[Any] | None = deque() if self._evicts else None
 
     def taken(self) -> int:
         """How much of the capacity is in use."""
@@ -39,6 +41,14 @@ class Limit:
             return True
         self._in_transit.pop()
         return False
+
+    def surplus(self) -> Any:
+        """Take the oldest tell in transit, if there are more of those than could ever fit."""
+        tells = self.tells_in_transit
+        try:
+            return tells.popleft() if tells and len(tells) > self._capacity else None
+        except IndexError:  # they have all arrived just now
+            return None
 
     def arrived(self) -> None:
         self._in_transit.pop()

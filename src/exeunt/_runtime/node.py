@@ -12,6 +12,7 @@ from threading import get_ident
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any, TypeVarTuple
 
+from exeunt._forks import let_go_in_forks
 from exeunt._runtime.alarms import Alarms
 from exeunt._runtime.causes import log
 from exeunt._runtime.current import CURRENT
@@ -56,6 +57,9 @@ class Node:
         self.propagate = propagate
         self.subscribers = subscribers
         self.alarms: Alarms = Alarms(self.loop, self.context)
+        # The limits on its actors' own code. In a worker, a wait for the host does not count.
+        self.deadlines = self.alarms
+        self.interrupted: asyncio.Task[Any] | None = None  # see `interrupts`
         self.scheduler: Scheduler = getattr(self.loop, "_exeunt_scheduler", Scheduler)(self)
         self.warden: Warden | None = None
         self.kills_in_transit: dict[Cell, float] = {}
@@ -63,7 +67,10 @@ class Node:
         self.blocked: str | None = None  # why its thread has been given up on
         self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False
+        self._urgent = False  # something in the inbox must be run before the next turn
         self._closed = False
+        self.forked = False  # this is a fork's copy, which nothing will ever run
+        let_go_in_forks(self, Node._leave_to_parent)
 
         # The hub's. An origin is the system's token and a place in it: "9f3a:" or "9f3a:7."
         self.origin: str = hub.origin if hub else f"{os.urandom(8).hex()}:"
@@ -87,11 +94,20 @@ class Node:
         else:
             self.post(function, *args)
 
+    def call_urgently(self, function: Callable[[*Args], object], *args: *Args) -> None:
+        """`call`, for a signal or a notice. It keeps its order, but does not wait for turns."""
+        if self.thread == get_ident():
+            function(*args)
+        else:
+            self.post(function, *args)
+            self._urgent = True
+
     def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Run `function` on this node's thread, later and in order. Safe on any thread."""
         # This appends and then reads the flags; the reader sets them and then pops. None is lost.
         self.inbox.append((function, args))
         if self._closed:
+            self.check_not_forked()
             self.close()
         elif not self._woken:
             self._wake()
@@ -100,6 +116,13 @@ class Node:
         hub = self.hub
         if self.subscribers.active and not hub._closed:
             hub.call(self.subscribers.emit, hub, event)
+
+    def check_not_forked(self) -> None:
+        if self.forked:
+            raise RuntimeError(
+                "This process is a fork, and the system that it inherited runs only in its parent. "
+                "Make a new System() after the fork: under gunicorn, in each worker."
+            )
 
     def is_blocked(self, cell: Cell) -> bool:
         """Whether this node's thread has been too busy, for a whole grace, to kill `cell`."""
@@ -134,19 +157,33 @@ class Node:
         while self._run_one():
             pass
 
+    def _leave_to_parent(self) -> None:
+        if not self._closed:
+            self.forked = self._closed = True
+            self.thread = NO_THREAD
+            for cell, _ in walk(self.cells_at_top() if self.hub is self else ()):
+                cell.express = 0  # a thread of the fork may well have that number
+
     def _wake(self) -> None:
-        self._woken = True
         soon = self.loop.call_soon if self.thread == get_ident() else self.loop.call_soon_threadsafe
         try:
+            self._woken = True
             soon(self._read_inbox, context=self.context)
         except RuntimeError:
             self.close()
+        except BaseException:
+            self._woken = False  # a Ctrl-C has landed here, so the next post must try again
+            raise
 
     def _read_inbox(self) -> None:
         until = perf_counter() + self.scheduler.slice
         try:
             while self._run_one() and perf_counter() < until:
                 pass
+            if self._urgent:
+                self._urgent = False
+                for _ in range(len(self.inbox)):
+                    self._run_one()
         finally:
             self._woken = False
             if self.inbox:

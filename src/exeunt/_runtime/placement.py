@@ -50,8 +50,8 @@ class Warden(Protocol):
     def joined(self, cell: Cell) -> None:
         """A cell has been made on the node."""
 
-    def lease(self, cell: Cell, seconds: float, why: Cause) -> None:
-        """Code is about to run that has this long, the grace included, to end."""
+    def lease(self, cell: Cell, timeout: float, why: Cause) -> None:
+        """Code is about to run that has this long, and then the grace, to end. See `leases`."""
 
     def end_lease(self, cell: Cell) -> None: ...
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, final
 
 from exeunt._runtime import alarms
-from exeunt._runtime.guarded import Guarded, describe_status
+from exeunt._runtime.guarded import Guarded
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
@@ -27,11 +27,14 @@ class Process:
     and after the grace SIGKILL.
     """
 
-    def __init__(self, cell: Cell, argv: Argv, env: Mapping[str, str] | None, **popen: Any) -> None:
+    def __init__(
+        self, cell: Cell, argv: Argv, env: Mapping[str, str] | None, limit: int, **popen: Any
+    ) -> None:
         self.stdin: asyncio.StreamWriter | None = None
         self.stdout: asyncio.StreamReader | None = None
         self.stderr: asyncio.StreamReader | None = None
         self._cell = cell
+        self._limit = limit
         self._what = f"the process {os.fspath(argv[0])!r}"
         self._alarm: alarms.Alarm | None = None
         self._pipes: list[asyncio.BaseTransport] = []
@@ -94,7 +97,7 @@ class Process:
             while guarded.pid is None and not guarded.gone:
                 await self._news.wait()
             if guarded.pid is None:
-                raise guarded.error or OSError(f"{self._what} {describe_status(guarded.status)}")
+                raise guarded.error or OSError(f"{self._what} {guarded.describe_end()}")
         except BaseException:
             guarded.kill()
             self._close_pipes()
@@ -103,7 +106,7 @@ class Process:
     async def _reader(self, pipe: IO[bytes] | None) -> asyncio.StreamReader | None:
         if pipe is None:
             return None
-        reader = asyncio.StreamReader()
+        reader = asyncio.StreamReader(self._limit)
         protocol = asyncio.StreamReaderProtocol(reader)
         transport, _ = await self._cell.node.loop.connect_read_pipe(lambda: protocol, pipe)
         self._pipes.append(transport)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from exeunt._runtime.current import CURRENT
 from exeunt._runtime.errors import ActorStuck, Deadlock
+from exeunt._runtime.interrupts import waits_for_actor_code
 from exeunt._runtime.text import printable, thread_stack
 
 if TYPE_CHECKING:
@@ -124,6 +125,9 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     def _give_up(self) -> None:
         """The last waiter has left without the answer. Safe on any thread."""
 
+    def _forsaken(self, *, waited: bool) -> None:
+        """Someone will not take the answer, though it may be there. Safe on any thread."""
+
     def _deadlocked(self, error: Deadlock) -> None:
         """A waiter is about to get `error` instead of the answer."""
 
@@ -186,23 +190,29 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
             self._attend()
 
     def _leave(self, waiter: Waiter | None) -> None:
+        if self._node.forked:
+            return
         if not self._outcome:
             with suppress(ValueError):
                 self._waiters.remove(waiter)  # type: ignore[arg-type]
             if not self._waiters:
                 self._give_up()
+        self._forsaken(waited=waiter is not None)
 
+    @waits_for_actor_code
     def _block(self) -> None:
+        self._node.check_not_forked()
         answered = Lock()
         answered.acquire()
         waiter = answered.release
-        self._join(waiter)
         try:
+            self._join(waiter)
             patience = _MOMENT
             while not answered.acquire(True, patience):
                 patience = self._look_from_afar()
-        finally:
+        except BaseException:
             self._leave(waiter)
+            raise
 
     def _linger(self) -> None:
         """On the hub: a thread that answers at once does so sooner than a loop can sleep and wake.
@@ -231,6 +241,8 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         cell = CURRENT.get()
         # An answer from another node must not overtake what that node had sent before it (S7).
         home = None if here else _home(cell, node)
+        if not outcomes and node.forked:
+            node.check_not_forked()
         if not outcomes or (home is not None and home.inbox):
             future: Future[None] = Future(loop=node.loop if here else asyncio.get_running_loop())
             waiter = future if here else partial(_wake, future, thread, home)
@@ -260,7 +272,11 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
                 if runner is not None:
                     runner.waiting_on = None
         elif not go_on or type(outcomes[0]) is Failed or (cell is not None and cell.life.force):
-            yield  # this also lets in the cancellation of a waiter that has just been killed
+            try:
+                yield  # this also lets in the cancellation of a waiter that has just been killed
+            except BaseException:
+                self._forsaken(waited=True)
+                raise
         outcome = outcomes[0]
         if type(outcome) is Failed:
             raise outcome.error

@@ -13,6 +13,7 @@ from exeunt._rules.lifecycle import PUBLISHED
 from exeunt._runtime import alarms, causes, signals
 from exeunt._runtime.errands import Errand
 from exeunt._runtime.errors import ActorStopped
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.reply import Reply
 from exeunt._runtime.text import seconds
 
@@ -30,6 +31,7 @@ def on_release(cell: Cell, callback: Callable[[], object], name: str) -> None:
     cell.need_belongings().releases.append(release)
 
 
+@calls_actor_code
 def enter(cell: Cell, manager: AbstractContextManager[Any]) -> Any:
     value = type(manager).__enter__(manager)
     cell.need_belongings().releases.append(partial(_leave, manager))
@@ -56,7 +58,7 @@ class _Deadline:
     def begin(self, errand: Errand) -> None:
         cell = self._cell
         cell.need_belongings().awaited.add(errand)
-        self._alarm = cell.node.alarms.after(cell.grace, partial(self._cut_off, errand))
+        self._alarm = cell.node.deadlines.after(cell.grace, partial(self._cut_off, errand))
 
     def ended(self, errand: Errand) -> None:
         alarms.cancel(self._alarm)
@@ -92,6 +94,7 @@ class Keeper(Reply[Any]):
         # While it enters it is like a job, and is cancelled as one.
         cell.need_belongings().jobs[self._errand] = None
 
+    @calls_actor_code
     async def _keep(self, manager: AbstractAsyncContextManager[Any]) -> None:
         cell = self._cell
         try:

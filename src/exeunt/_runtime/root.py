@@ -146,6 +146,7 @@ class Root:
     def _close(self) -> None:
         self._node.subscribers.flush(self._node)
         self._node.alarms.clear()
+        self._node.deadlines.clear()
         self._node.close()
 
 

@@ -12,6 +12,7 @@ from exeunt._rules.lifecycle import STARTING
 from exeunt._runtime import alarms, exits, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.errands import Canceller
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.text import coroutine_stack, seconds
 
 if TYPE_CHECKING:
@@ -106,6 +107,7 @@ class Runner:
             except BaseException as error:
                 thrown = error
 
+    @calls_actor_code
     def _advance(self, thrown: BaseException | None, until: float) -> object:
         """Run until something must be waited for, and return that for the task to wait on."""
         cell = self._cell
@@ -166,14 +168,14 @@ class Runner:
         self.since = cell.node.loop.time()
         timeout = cell.settings.turn_timeout
         if timeout is not None and cell.life.phase is not STARTING:
-            self._alarm = cell.node.alarms.after(timeout, self._time_out)
+            self._alarm = cell.node.deadlines.after(timeout, self._time_out)
 
     def _end(self, result: object, error: BaseException | None) -> None:
         cell = self._cell
         self.turn = None
         if self._alarm is not None:
             alarms.cancel(self._alarm)
-            if cell.node.loop.time() > self._alarm[0]:
+            if cell.node.deadlines.now() > self._alarm[0]:
                 self._time_out()  # it kept the loop, so the alarm could not ring
             self._alarm = None
         if self._canceller is not None:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from exeunt._forks import catching
 from exeunt._rules.lifecycle import PUBLISHED
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
 from exeunt._runtime.errors import StartError
@@ -37,14 +35,14 @@ def run_tree(system: System, spec: Spec[Any]) -> tuple[Ref[Any], int]:
     wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler
     signals = 0
 
-    def on_signal() -> None:
+    def on_signal(number: int) -> None:
         nonlocal signals
         signals += 1
         wake.put(None)
         if signals > 1 and system._host is not None:
             system._host.kill_all("a second signal cut the shutdown short")
 
-    with _catching_signals(on_signal), system:
+    with catching((signal.SIGINT, signal.SIGTERM), on_signal), system:
         start = system.spawn(spec)
         assert isinstance(start, Start)
         Ending(start.cell, PUBLISHED)._join(lambda: wake.put(None))
@@ -64,15 +62,3 @@ def _woken(wake: SimpleQueue[None]) -> bool:
     except Empty:
         return False
     return True
-
-
-@contextmanager
-def _catching_signals(callback: Callable[[], None]) -> Iterator[None]:
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = {number: signal.signal(number, lambda *_: callback()) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from exeunt._runtime import turns
 from exeunt._runtime.causes import log
 from exeunt._runtime.events import LoopBlocked
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.requests import BEGUN
 from exeunt._runtime.runner import Runner
 from exeunt._runtime.text import seconds
@@ -120,6 +121,7 @@ class Scheduler:
             if (late := perf_counter() - self.until) > 0:
                 self.overran(cell, late)
 
+    @calls_actor_code
     def answer_now(self, cell: Any, request: Request) -> Generator[Any, None, Any]:
         """Await `request`, by way of `run_now` cut down for the commonest case of all.
 

@@ -13,9 +13,10 @@ from exeunt._rules import signals as rules
 from exeunt._rules.lifecycle import RUNNING, Life
 from exeunt._rules.reasons import ExitReason, Panic
 from exeunt._rules.signals import Effect, Sender
-from exeunt._runtime import causes
+from exeunt._runtime import causes, leases
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.handlers import Handler
+from exeunt._runtime.interrupts import Interrupted
 from exeunt._runtime.text import seconds, show
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ def send_kill(cell: Cell, why: Cause | None) -> None:
     if cell.dead:
         cell.expect_end()
     elif node.thread != get_ident():
+        node.check_not_forked()
         node.kills_in_transit.setdefault(cell, monotonic())
         if node.warden is not None:
             node.warden.kill_sent(cell, why)
@@ -93,24 +95,27 @@ def interrupt(cell: Cell, reason: ExitReason, cause: Cause) -> bool:
 
 def panic(cell: Cell, error: BaseException, where: str) -> None:
     """The actor's own code has raised."""
-    _panic(cell, causes.capture(error), where)
+    if isinstance(error, Interrupted):
+        kill(cell, error.why)
+    else:
+        _panic(cell, causes.capture(error), where)
 
 
 def panic_beside(cell: Cell, error: BaseException, where: str) -> None:
     """A job or a keeper has raised. Like a stop, that waits for the start to be over."""
-    if lifecycle.holds_signals(cell.life):
+    if lifecycle.holds_signals(cell.life) and not isinstance(error, Interrupted):
         cell.hold(partial(_panic, cell, causes.capture(error), where))
     else:
         panic(cell, error, where)
 
 
-def crash(cell: Cell, error: BaseException) -> None:
+def crash(cell: Cell, error: BaseException, where: str = "the runtime") -> None:
     """The runtime itself has raised, so nothing more of the actor's code can safely run."""
     reason = causes.capture(error)
-    if interrupt(cell, reason, causes.of_panic(reason, "the runtime")):
+    if interrupt(cell, reason, causes.of_panic(reason, where)):
         cell.raised = reason
     else:
-        causes.record_cleanup_failure(cell, reason, "the runtime")
+        causes.record_cleanup_failure(cell, reason, where)
 
 
 def shut_down(cell: Cell, reason: ExitReason, by: Cell | None) -> None:
@@ -142,19 +147,7 @@ def kill_after(cell: Cell, timeout: float, why: Cause) -> None:
 
 def _set_kill_alarm(cell: Cell, timeout: float, why: Cause) -> None:
     if cell.kill_alarm is None and not cell.dead:
-        cell.kill_alarm = cell.node.hub.alarms.after(timeout, partial(send_kill, cell, why))
-
-
-def lease(cell: Cell, seconds: float, why: Cause) -> None:
-    if cell.node.warden is not None:
-        cell.leased = True
-        cell.node.warden.lease(cell, seconds, why)
-
-
-def end_lease(cell: Cell) -> None:
-    if cell.leased and cell.node.warden is not None:
-        cell.leased = False
-        cell.node.warden.end_lease(cell)
+        cell.kill_alarm = cell.node.hub.deadlines.after(timeout, partial(send_kill, cell, why))
 
 
 def receive(cell: Cell, signal: Signal, *, late: bool = False) -> None:
@@ -237,7 +230,7 @@ def _become(cell: Cell, life: Life, cause: Cause) -> bool:
         if cell.belongings is not None:
             cell.belongings.cancel_work()
         if cell.node.warden is not None and cell.busy:
-            lease(cell, cell.grace, Cause("it went on after it was cancelled", earlier=cause))
+            leases.begin(cell, 0, Cause("it went on after it was cancelled", earlier=cause))
     if cell.followers:
         cell.report()
     cell.wake()

@@ -22,14 +22,32 @@ if TYPE_CHECKING:
     from exeunt._runtime.node import Node
 
 
+class _Unplaced(Cell):
+    """An actor that could not be given a node, as when there is no thread or descriptor to be had.
+
+    It fails its start like any other, so its spawner gets `StartError` and no one else is harmed.
+    """
+
+    __slots__ = ("error",)
+
+    error: Exception
+
+    def begin(self) -> None:
+        signals.crash(self, self.error, "its placement")
+
+
 def spawn(node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None = None) -> Start:
     """Start an actor under `parent`, or under the system. Only the latter is safe on any thread."""
     if type(spec) is not Spec:
         check_spec(spec)
-    if (placement := spec._settings.placement) is None:
-        cell: Cell = spec._kind.cls._exeunt_cell(node, spec, parent, ward)
-    else:
-        cell = placement._place(node.hub, spec, parent, ward)
+    try:
+        if (placement := spec._settings.placement) is None:
+            cell: Cell = spec._kind.cls._exeunt_cell(node, spec, parent, ward)
+        else:
+            cell = placement._place(node.hub, spec, parent, ward)
+    except Exception as error:
+        cell = _Unplaced(node, spec, parent, ward)
+        cell.error = error
     if cell.node.warden is not None:
         cell.node.warden.joined(cell)
     start = cell.start
@@ -105,7 +123,7 @@ def start_clock(cell: Cell) -> None:
     """Begin the `start_timeout`. A start that never waits needs no alarm."""
     start, timeout = cell.start, cell.settings.start_timeout
     if start is not None and start._alarm is None and timeout is not None:
-        start._alarm = cell.node.alarms.after(timeout, partial(_time_out, cell, timeout))
+        start._alarm = cell.node.deadlines.after(timeout, partial(_time_out, cell, timeout))
 
 
 def _await_name(cell: Cell) -> None:

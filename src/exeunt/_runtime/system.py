@@ -88,7 +88,7 @@ class System:
         node = self._node
         node.root.closing = True
         reply = Closing(node)
-        node.call(node.root.shut_down, reply)
+        node.call_urgently(node.root.shut_down, reply)
         return reply
 
     async def __aenter__(self) -> Self:
@@ -101,6 +101,8 @@ class System:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._opened is not None and self._opened.forked:
+            return
         closing = self.shutdown()
         if isinstance(error, GeneratorExit) and self._node.loop.is_closed():
             return
@@ -118,13 +120,17 @@ class System:
             raise cancelled
 
     def __enter__(self) -> Self:
-        self._host = Host(self._node_maker())
-        self._opened = self._host.node
+        self._host = host = Host(self._node_maker())
+        try:
+            self._opened = host.start()
+        except KeyboardInterrupt:
+            host.finish(interrupted=True)
+            raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         assert self._host is not None
-        self._host.finish(self.shutdown(), interrupted=isinstance(error, KeyboardInterrupt))
+        self._host.finish(interrupted=isinstance(error, KeyboardInterrupt))
 
     @property
     def _node(self) -> Node:
@@ -133,6 +139,8 @@ class System:
                 "The system has not been started. Write `async with System() as system`, "
                 "or `with System() as system` in a program that has no event loop."
             )
+        if self._opened.forked:
+            self._opened.check_not_forked()
         return self._opened
 
     def _node_maker(self) -> Callable[[], Node]:

@@ -54,7 +54,7 @@ class Helper:
 
     def start_grace(self) -> None:
         """The actor has released everything that could have kept this thread waiting."""
-        self._alarm = self._cell.node.alarms.after(self._cell.grace, self._overdue)
+        self._alarm = self._cell.node.deadlines.after(self._cell.grace, self._overdue)
 
     def _serve(self) -> None:
         node = self._cell.node

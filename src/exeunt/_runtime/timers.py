@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, final
 from exeunt._rules.lifecycle import EXITING
 from exeunt._runtime import alarms
 from exeunt._runtime.handlers import Handler
+from exeunt._runtime.interrupts import calls_actor_code
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
@@ -50,6 +51,7 @@ class Timer:
     def _ring(self) -> None:
         self._cell.enqueue((self._handler, (self,), None, None))
 
+    @calls_actor_code
     def _tick(self) -> object:
         call, interval = self._call, self._interval
         if call is None:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from exeunt._rules import lifecycle
 from exeunt._rules.lifecycle import EXITING, RUNNING, STARTING
-from exeunt._runtime import exits, signals
+from exeunt._runtime import exits, leases, signals
 from exeunt._runtime.causes import Cause, log
 from exeunt._runtime.context import Context
 from exeunt._runtime.errors import StartAborted
 from exeunt._runtime.handlers import Handler
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.reply import Later
 from exeunt._runtime.requests import BEGUN
 from exeunt._runtime.spawning import start_clock, started
@@ -73,7 +74,7 @@ def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
     assert handler is not None
     cell.request = None
     if cell.leased:
-        signals.end_lease(cell)
+        leases.end(cell)
     if handler.tokens:
         handler.reset_carried()
     if cell.life.force:
@@ -109,16 +110,18 @@ def _wake_task(cell: Cell, turn: Turn | None) -> None:
     cell.runner.resume(turn)
 
 
+@calls_actor_code
 def _take_messages(cell: Cell, until: float, in_task: bool) -> Turn | None:
     mailbox = cell.mailbox
     actor = cell.actor
     untimed = cell.express or cell.settings.turn_timeout is None
     left = _BATCH
     while mailbox:
-        handler, args, kwargs, request = mailbox[0]
+        handler = mailbox[0][0]
         if handler.quick and untimed:
-            # The common case of `_begin` and `end_turn`, in line.
-            mailbox.popleft()
+            # The common case of `_begin` and `end_turn`, in line. Taking a `send` that has waited
+            # for room answers it, so only the message as taken says whether there is a request.
+            _, args, kwargs, request = mailbox.popleft()
             if request is not None:
                 request.stage = BEGUN
                 if request._outcome:
@@ -183,6 +186,7 @@ def _follow_life(cell: Cell, in_task: bool) -> Turn | None:
     return None
 
 
+@calls_actor_code
 def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
     """Run a plain turn to its end, or make the coroutine of an async one."""
     handler, args, kwargs, request = message
@@ -196,8 +200,8 @@ def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
     began = 0.0
     if timeout is not None:
         if cell.node.warden is not None:
-            signals.lease(cell, timeout + cell.grace, _outlasted(handler, timeout))
-        began = cell.node.loop.time()
+            leases.begin(cell, timeout, _outlasted(handler, timeout))
+        began = cell.node.deadlines.now()
     result = error = None
     try:
         call = handler.invoke or getattr(cell.actor, handler.name)
@@ -209,7 +213,7 @@ def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
     if result is not None and _is_coroutine(result):
         return _unless_cancelled(cell, result)
     # Nothing can interrupt a plain turn, but one that was too long still has its consequence.
-    if timeout is not None and cell.node.loop.time() - began > timeout:
+    if timeout is not None and cell.node.deadlines.now() - began > timeout:
         signals.kill(cell, _outlasted(handler, timeout))
     end_turn(cell, result, error)
     return None
@@ -238,6 +242,7 @@ def _unless_cancelled(cell: Cell, turn: Any) -> Turn | None:
     return None
 
 
+@calls_actor_code
 def _start(cell: Cell) -> Any:
     assert cell.start is not None and cell.start.spec is not None
     spec, cell.start.spec = cell.start.spec, None
@@ -247,6 +252,7 @@ def _start(cell: Cell) -> Any:
     return None if cell.life.force else actor.on_start()
 
 
+@calls_actor_code
 def _stop(cell: Cell) -> Any:
     return cell.actor.on_stop(cell.life.reason)
 

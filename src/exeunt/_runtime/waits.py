@@ -2,19 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Generator
+from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from exeunt._rules.lifecycle import EXITING, PUBLISHED, RUNNING, SETTLED, Phase
-from exeunt._runtime import alarms, causes
+from exeunt._rules.reasons import NORMAL
+from exeunt._runtime import alarms, causes, signals
+from exeunt._runtime.causes import Cause
 from exeunt._runtime.errors import ActorStuck, StartError
-from exeunt._runtime.reply import LOOK_EVERY, Reply
+from exeunt._runtime.reply import LOOK_EVERY, Failed, Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.cell import Cell
     from exeunt._runtime.spec import Spec
 
+_FORSAKEN = Cause("stopped with {} ← its spawn was given up on, and it has no name", NORMAL)
+# Iterations of the loop in which someone who has kept the reply can still come back for it.
+_LAST_CHANCE = 10
 
-class Start(Reply[Any]):
+
+class SpawnReply(Reply[Any]):
+    """Counts those who have the ref or are waiting for it. If all give up, no one could ever stop
+    an actor that has no name, so it is stopped once its start is over.
+    """
+
+    __slots__ = ("_takers",)
+
+    _takers: int
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._takers += 1
+        return self._wait()
+
+    def result(self) -> Any:
+        self._takers += bool(self._outcome)  # or else it joins
+        return super().result()
+
+    def _join(self, waiter: Callable[[], object]) -> None:
+        self._takers += 1
+        super()._join(waiter)
+
+    def _forsaken(self, *, waited: bool) -> None:
+        self._takers -= waited
+        if self._takers <= 0:
+            super()._join(partial(self._node.post, self._stop_unless_taken, _LAST_CHANCE))
+
+    def _stop_unless_taken(self, chances: int) -> None:
+        if self._takers > 0 or type(ref := self._outcome[0]) is Failed or ref._target.dead:
+            return
+        cell, node = ref._target, self._node
+        if chances and node.thread == get_ident():
+            node.loop.call_soon(self._stop_unless_taken, chances - 1, context=node.context)
+            return
+        ends_with_parent = cell.parent is not None and cell.parent.life.phase > RUNNING
+        if cell.settings.name is None and cell.ward is None and not ends_with_parent:
+            cell.do(signals.stop, NORMAL, _FORSAKEN)  # the one reason that disturbs no link
+
+
+class Start(SpawnReply):
     """The reply to a spawn."""
 
     __slots__ = ("cell", "spec")
@@ -23,6 +70,7 @@ class Start(Reply[Any]):
         # Reply.__init__, in line, as in Request.
         self._node, self._outcome, self._waiters = cell.node, [], []
         self._drivers = self._alarm = None
+        self._takers = 0
         self.cell = cell
         self.spec: Spec[Any] | None = spec  # until the instance is made
 
@@ -112,7 +160,7 @@ class Ending(Reply[Any]):
 
     def _wait_a_grace(self) -> None:
         """Whoever asks again about a stuck actor may just have freed it."""
-        self._alarm = self._node.hub.alarms.after(self._cell.grace, self._out_of_patience)
+        self._alarm = self._node.hub.deadlines.after(self._cell.grace, self._out_of_patience)
 
     def _out_of_patience(self) -> None:
         self._patient = False

@@ -169,7 +169,7 @@ class Child:
         self.supervisor.node.call(self._keep, hold)
 
     def exited(self, cell: Cell) -> None:
-        self.supervisor.node.call(self._exited, cell)
+        self.supervisor.node.call_urgently(self._exited, cell)
 
     def _keep(self, hold: Hold) -> None:
         child, node = self, self.supervisor.node

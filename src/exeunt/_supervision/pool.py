@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from exeunt._rules.checks import check_count
 from exeunt._rules.lifecycle import RUNNING
 from exeunt._rules.reasons import ExitReason, Shutdown
-from exeunt._runtime import delivery, signals
+from exeunt._runtime import alarms, delivery, signals
 from exeunt._runtime.causes import Cause
 from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.context import Context
@@ -117,7 +117,8 @@ class PoolCell(Cell):
             cause = Cause(
                 "stopped with {}, before its backlog was done", signal.reason, earlier=signal.cause
             )
-            self.node.alarms.after(timeout, partial(signals.stop, self, signal.reason, cause))
+            stop = partial(signals.stop, self, signal.reason, cause)
+            self.watch(partial(alarms.cancel, self.node.deadlines.after(timeout, stop)))
 
     def _dispatch(self) -> None:
         backlog, idle = self._backlog, self._idle

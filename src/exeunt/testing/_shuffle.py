@@ -6,10 +6,10 @@ order that it makes is one that the rules allow.
 
 from __future__ import annotations
 
-from asyncio import CancelledError
+from asyncio import AbstractEventLoop, CancelledError
 from math import inf
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from exeunt import DynamicSupervisor, Pool, Supervisor
 from exeunt._runtime import signals, turns
@@ -36,6 +36,13 @@ class Odds(NamedTuple):
     kills: float = 0.0
     panics: float = 0.0
     among: tuple[type[Any], ...] = ()
+    losses: float = 0.0
+
+
+class Losable(Protocol):
+    """A simulated node."""
+
+    def lose(self) -> None: ...
 
 
 class Fate:
@@ -44,6 +51,7 @@ class Fate:
     def __init__(self, seed: int) -> None:
         self.random = Random(seed)
         self.odds = Odds()
+        self.nodes: dict[Losable, None] = {}
         self._sloth: dict[int, float] = {}
         self._instant, self._strikes = 0.0, 0
 
@@ -72,7 +80,7 @@ class Fate:
             begins = (in_task or not handler.is_async) and not (request and request._outcome)
             is_code = handler.invoke is None or handler.name not in _MAY_RUN_NO_CODE
             if begins and is_code and self.panics(cell):
-                cell.mailbox.popleft()
+                request = cell.mailbox.popleft()[3]
                 if request is not None:
                     request.stage = BEGUN
                 cell.busy, cell.turn, cell.request = True, handler, request
@@ -81,10 +89,12 @@ class Fate:
 
     def may_kill(self, node: Node) -> None:
         if self.happens(self.odds.kills) and self._may_strike(node):
-            living = (cell for cell, _ in walk(node.root.children) if not cell.dead)
+            living = (cell for cell, _ in walk(node.cells_at_top()) if not cell.dead)
             if victims := [cell for cell in living if issubclass(cell.kind.cls, self.odds.among)]:
                 victim = self.random.choice(victims)
                 node.post(signals.send_kill, victim, Cause("struck by the simulation"))
+        if self.nodes and self.happens(self.odds.losses) and self._may_strike(node):
+            self.random.choice(list(self.nodes)).lose()
 
     def _may_strike(self, node: Node) -> bool:
         """A restart's own steps can be struck, so without a limit the clock might never move."""
@@ -92,6 +102,16 @@ class Fate:
             self._instant, self._strikes = now, 0
         self._strikes += 1
         return self._strikes <= _MOST_AT_ONE_INSTANT
+
+
+def fate_of(loop: AbstractEventLoop, wanted_by: str) -> Fate:
+    fate: Fate | None = getattr(loop, "_exeunt_fate", None)
+    if fate is None:
+        raise RuntimeError(
+            f"{wanted_by} needs a simulation. Mark the test with @pytest.mark.simulate, "
+            "or run it on a simulated_loop()."
+        )
+    return fate
 
 
 class _ShuffledRunner(Runner):
@@ -143,7 +163,11 @@ class ShuffledScheduler(Scheduler):
     def until(self) -> float:
         """Decides whether a waiter runs a step on the spot. That would dodge a strike."""
         odds = self.fate.odds
-        return inf if not (odds.kills or odds.panics) and self.fate.happens(0.5) else 0.0
+        return (
+            inf
+            if not (odds.kills or odds.panics or odds.losses) and self.fate.happens(0.5)
+            else 0.0
+        )
 
     @until.setter
     def until(self, value: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from exeunt import Actor
 from exeunt.testing._clock import virtual_loop
-from exeunt.testing._shuffle import Fate, Odds, ShuffledScheduler
+from exeunt.testing._shuffle import Fate, Odds, ShuffledScheduler, fate_of
 
 
 def simulated_loop(
@@ -33,27 +33,24 @@ def strikes(
     kills: float = 0.0,
     panics: float = 0.0,
     among: type[Any] | tuple[type[Any], ...] = Actor,
+    losses: float = 0.0,
 ) -> Iterator[None]:
-    """Within the block, let the seed kill actors and make them panic.
+    """Within the block, let the seed kill actors, make them panic, and lose simulated nodes.
 
     Args:
         kills: The chance, at each step of any actor, that some actor is killed.
         panics: The chance that a turn ends in `SimulatedPanic`, as it begins and at each `await`.
         among: The classes of the actors that may be struck.
+        losses: The chance, at each step of any actor, that an `OnSimulatedNode` is lost.
     """
-    for name, chance in (("kills", kills), ("panics", panics)):
+    for name, chance in (("kills", kills), ("panics", panics), ("losses", losses)):
         if type(chance) not in (int, float) or not 0 <= chance <= 1:
             raise ValueError(f"{name}={chance!r} is not a chance. Give a number from 0 to 1.")
     classes = among if isinstance(among, tuple) else (among,)
     if not classes or not all(isinstance(c, type) and issubclass(c, Actor) for c in classes):
         raise TypeError(f"among={among!r} is not a class of actor. Give one, or a tuple of them.")
-    fate: Fate | None = vars(asyncio.get_running_loop()).get("_exeunt_fate")
-    if fate is None:
-        raise RuntimeError(
-            "strikes() needs a simulation. Mark the test with @pytest.mark.simulate, "
-            "or run it on a simulated_loop()."
-        )
-    outer, fate.odds = fate.odds, Odds(kills, panics, classes)
+    fate = fate_of(asyncio.get_running_loop(), "strikes()")
+    outer, fate.odds = fate.odds, Odds(kills, panics, classes, losses)
     try:
         yield
     finally:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,11 +15,13 @@ import ray
 from ray.exceptions import ActorUnavailableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from exeunt._placement.channel import Frame
+from exeunt._placement.backlog import Frame
 from exeunt._placement.downlink import Downlink
-from exeunt._placement.ray.ledger import Ledger
+from exeunt._placement.proxy import Proxy
+from exeunt._placement.ray.ledger import WINDOW, Ledger
 from exeunt._placement.ray.node import HEARTBEAT, await_end
 from exeunt._rules.reasons import NO_CONNECTION
+from exeunt._runtime.handlers import Message
 from exeunt._runtime.text import printable
 
 # An answer is often followed by another request, whose call then saves one that would only wait.
@@ -28,12 +33,18 @@ _AWAIT_END = ray.remote(await_end)
 class Caller:
     """Results come on a thread of Ray's, and a thread of ours calls while the hub is too busy."""
 
+    kill_timeout = 60.0  # well past the time in which Ray declares a silent machine dead
+
     def __init__(self, actor_class: Any, options: dict[str, Any], channel: Downlink) -> None:
         if not ray.is_initialized():
             raise RuntimeError("OnRay needs a connection to Ray. Call ray.init() before spawning.")
         self._channel = channel
         self._hub = channel.hub
         self._runtime_env = options.get("runtime_env")
+        self._backlog = channel.backlog
+        self._interrupting: Future[Any] | None = None
+        self._waited = 0.0
+        self._what = ""  # what has become of it
         self._lock = threading.RLock()
         self._ledger = Ledger()
         self._calls = self._waiting = 0
@@ -45,15 +56,33 @@ class Caller:
         self._call()
         self._pulse.start()
 
-    def send(self, frame: Frame) -> None:
-        with self._lock:
-            self._ledger.unsent.append(frame)
-            if len(self._ledger.unsent) == 1:
-                self._hub.post(self.flush)
+    def send(
+        self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
+    ) -> None:
+        self._backlog.add(frame, proxy, message)
+        if self._is_full():
+            self._backlog.trim()
+        elif len(self._backlog.entries) == 1:
+            self._hub.post(self.flush)
 
     def flush(self, *, wait: bool = False) -> None:
-        if self._ledger.unsent and self._whereabouts and not self._unreachable:
-            self._call()
+        while self._backlog.entries and not self._is_full() and not self._over.is_set():
+            frames = self._backlog.take(WINDOW // 4)
+            with self._lock:
+                self._ledger.unsent += frames
+            if frames and self._whereabouts and not self._unreachable:
+                self._call()
+
+    def waited(self) -> float:
+        return self._waited
+
+    def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
+        idle = self._interrupting is None or self._interrupting.done()
+        if idle and self._whereabouts and ray.is_initialized() and not self._over.is_set():
+            self._interrupting = self._actor.interrupt.remote(key, killed_for).future()
+
+    def _is_full(self) -> bool:
+        return bool(self._ledger.unsent) or self._ledger.unacknowledged_bytes >= WINDOW
 
     def dismiss(self) -> None:
         self._dismissed = True
@@ -92,6 +121,9 @@ class Caller:
         while not self._over.wait(HEARTBEAT):
             if not self._waiting or not ray.is_initialized():
                 self._call()
+        while not self._has_ended():
+            time.sleep(HEARTBEAT)
+        self._hub.post(self._gone)
 
     def _found(self, result: Future[Any]) -> None:
         if error := result.exception():
@@ -100,7 +132,7 @@ class Caller:
         with self._lock:
             self._waiting -= 1
             self._whereabouts = result.result()
-        self._hub.post(self._call_if_none_waits)
+        self._hub.post(self._receive, [])
 
     def _got(self, again: bool, result: Future[Any]) -> None:
         if error := result.exception():
@@ -109,11 +141,16 @@ class Caller:
         with self._lock:
             self._waiting -= 1
             self._unreachable &= not again
-            self._hub.post(self._receive, self._ledger.read(result.result()))
+            letter, waited = result.result()
+            self._waited = max(self._waited, waited)
+            self._hub.post(self._receive, self._ledger.read(letter))
 
     def _receive(self, frames: list[Frame]) -> None:
         self._channel.receive(frames)
-        if self._channel.asked or self._ledger.unsent or not frames or frames[-1][0] != "reply":
+        if self._ledger.unsent and not self._unreachable:
+            self._call()
+        self.flush()
+        if self._channel.asked or self._backlog.entries or not frames or frames[-1][0] != "reply":
             self._call_if_none_waits()
         elif not self._lingering and not self._over.is_set():
             self._lingering = True
@@ -131,30 +168,42 @@ class Caller:
             if isinstance(error, ActorUnavailableError):
                 self._unreachable = True  # it may come back, so the next heartbeat tries again
             elif not self._over.is_set():
+                words = "".join(str(error).strip().splitlines()[-1:])
+                self._what = printable(f"lost: its Ray actor is gone ({words})")
                 self._over.set()
-                self._hub.post(self._confirm, str(error).strip().splitlines()[-1:])
+                self._hub.post(self._channel.end_worker)
 
-    def _confirm(self, words: list[str]) -> None:
-        """Ray calls an actor dead as soon as it is told to kill it, even on a machine that it
-        cannot reach. A task that is bound to that machine ends only when the process has, or when
-        Ray has declared the machine dead.
+    def _has_ended(self) -> bool:
+        """Whether the node's process is known to be gone. It blocks, so it is for our own thread.
+
+        Ray calls an actor dead as soon as it is told to kill it, even on a machine that it cannot
+        reach. A task that is bound to that machine returns only when the process has ended. If that
+        task fails, only Ray's verdict on the whole machine proves anything.
         """
-        what = printable(f"lost: its Ray actor is gone ({''.join(words)})")
-        self.kill()
         if self._whereabouts is None or self._dismissed or not ray.is_initialized():
-            self._gone(what)
-            return
+            return True
         machine, pid = self._whereabouts
-        task = _AWAIT_END.options(
-            num_cpus=0,
-            runtime_env=self._runtime_env,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(machine, soft=False),
-        )
-        _then(task.remote(pid), lambda _: self._hub.post(self._gone, what))
+        with suppress(Exception):
+            self.kill()
+            task = _AWAIT_END.options(
+                num_cpus=0,
+                runtime_env=self._runtime_env,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(machine, soft=False),
+            )
+            end = task.remote(pid).future()
+            while ray.is_initialized() and not wait_for([end], HEARTBEAT).done:
+                pass
+            end.result(0)
+            return True
+        with suppress(Exception):
+            if ray.is_initialized():
+                return not any(n["NodeID"] == machine and n["Alive"] for n in ray.nodes())
+        return False
 
-    def _gone(self, what: str) -> None:
-        self._pulse.join()
-        self._channel.gone(NO_CONNECTION, what)
+    def _gone(self) -> None:
+        if self._pulse is not threading.current_thread():
+            self._pulse.join()
+        self._channel.gone(NO_CONNECTION, self._what)
 
 
 def _then(result: Any, callback: Callable[[Future[Any]], object]) -> None:

@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 # How many batches its sender has received in order; the number of its first batch; its batches.
 Letter: TypeAlias = tuple[int, int, list[bytes]]
 
+# Each end sends no more while this many bytes are unacknowledged.
+WINDOW = 4 * 2**20
+
 
 class Ledger:
     """One end. It numbers each batch of frames, and keeps it until the other end has had it."""
@@ -17,6 +20,7 @@ class Ledger:
         self.unsent: list[Any] = []
         self.sent = 0
         self.acknowledged = 0
+        self.unacknowledged_bytes = 0
         self._kept: deque[bytes] = deque()
         self._received = 0
         self._early: dict[int, bytes] = {}
@@ -29,6 +33,7 @@ class Ledger:
             self.unsent = []
             self.sent += 1
             self._kept += batches
+            self.unacknowledged_bytes += len(batches[0])
         if again:
             batches = list(self._kept)
         return self._received, self.sent - len(batches), batches
@@ -38,7 +43,7 @@ class Ledger:
         received, first, batches = letter
         while self.acknowledged < received:
             self.acknowledged += 1
-            self._kept.popleft()
+            self.unacknowledged_bytes -= len(self._kept.popleft())
         for number, batch in enumerate(batches, first):
             if number >= self._received:
                 self._early[number] = batch

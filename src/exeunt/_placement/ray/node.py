@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import Any
 
 import ray
 
-from exeunt._placement.channel import Frame
-from exeunt._placement.ray.ledger import Ledger, Letter
+from exeunt._placement.backlog import Frame, weight
+from exeunt._placement.ray.ledger import WINDOW, Ledger, Letter
 from exeunt._placement.uplink import RELEASE_GRACE, Uplink, serve
 
 HEARTBEAT = 1.0
@@ -21,6 +24,7 @@ HEARTBEAT = 1.0
 LONGEST_SILENCE = 8.0
 
 _LOOK_EVERY = 0.002
+_LOOKS = 20
 
 
 class RayNode:
@@ -37,16 +41,29 @@ class RayNode:
             connected.set_result(uplink)
             return self._outbox
 
-        threading.Thread(target=serve, args=(limit, connect), name="exeunt", daemon=True).start()
+        start = partial(Uplink, limit, connect)
+        threading.Thread(target=serve, args=(start,), name="exeunt", daemon=True).start()
         self._uplink = connected.result()
         threading.Thread(target=self._watch, name="exeunt watchdog", daemon=True).start()
 
     def whereabouts(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    def exchange(self, number: int, again: bool, letter: Letter) -> Letter:
+    def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, float]:
+        """Also returns how long the node has waited for its host, in all."""
         self._heard = monotonic()
-        return self._outbox.exchange(number, again, letter)
+        return self._outbox.exchange(number, again, letter), self._uplink.hub.deadlines.excused
+
+    def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
+        """Signals reach only the main thread, which is Ray's. This reaches Python code on any."""
+        thread = self._uplink.hub.thread
+        for _ in range(_LOOKS):
+            frame = sys._current_frames().get(thread)
+            if error := self._uplink.interruption(key, killed_for, frame):
+                raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+                raise_in(ctypes.c_ulong(thread), ctypes.py_object(error))
+                return
+            time.sleep(_LOOK_EVERY)
 
     def _watch(self) -> None:
         while self._heard is None or monotonic() - self._heard < LONGEST_SILENCE:
@@ -66,15 +83,19 @@ class _Outbox:
         self._ledger = Ledger()
         self._changed = threading.Condition(threading.RLock())
         self._latest = -1
+        self._unsent_bytes = 0
         self._awaited = 0  # only a new call can acknowledge, so none waits while this is ahead
         self._closed = False
 
-    def send(self, frame: Frame) -> None:
+    def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
         # The call needs the interpreter to leave, so whatever is sent meanwhile joins the batch.
         with self._changed:
             self._ledger.unsent.append(frame)
+            self._unsent_bytes += weight(frame)
             if len(self._ledger.unsent) == 1:
                 self._changed.notify_all()
+            if self._unsent_bytes + self._ledger.unacknowledged_bytes > WINDOW:
+                self.flush(wait=True)
 
     def flush(self, *, wait: bool = False) -> None:
         if wait:
@@ -82,7 +103,13 @@ class _Outbox:
                 ledger = self._ledger
                 self._awaited = count = ledger.sent + bool(ledger.unsent)
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: ledger.acknowledged >= count or self._closed)
+                while ledger.acknowledged < count and not self._closed:
+                    began = monotonic()
+                    self._changed.wait(HEARTBEAT / 10)
+                    self.excuse(monotonic() - began)
+
+    def excuse(self, seconds: float) -> None:
+        self.uplink.hub.deadlines.excused += seconds
 
     def close(self) -> None:
         with self._changed:
@@ -93,11 +120,15 @@ class _Outbox:
         ledger = self._ledger
         with self._changed:
             if frames := ledger.read(letter):
-                self.uplink.hub.post(self.uplink.receive, frames)
+                hub = self.uplink.hub
+                urgent = any(frame[0] != "message" for frame in frames)
+                (hub.call_urgently if urgent else hub.post)(self.uplink.receive, frames)
             self._latest = max(self._latest, number)
             self._changed.notify_all()
-            if not again:
+            # The host may be waiting to hear that a large letter has arrived.
+            if not again and sum(map(len, letter[2])) < WINDOW // 16:
                 self._changed.wait_for(partial(self._is_due, number), HEARTBEAT)
+            self._unsent_bytes = 0
             return ledger.write(again=again)
 
     def _is_due(self, number: int) -> bool:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from exeunt._forks import let_go_in_forks
 from exeunt._runtime.causes import log
 from exeunt._runtime.inspection.answers import Answers
 from exeunt._runtime.inspection.lookout import Lookout
@@ -41,13 +42,13 @@ def folder() -> Path:
 
 def open_on(hub: Node) -> None:
     """A program must not fail for want of an inspector."""
-    hub.lookout = lookout = Lookout(hub)
-    hub.on_close.append(lookout.close)
-    answers = Answers(hub, lookout)
     try:
+        hub.lookout = lookout = Lookout(hub)
+        hub.on_close.append(lookout.close)
+        answers = Answers(hub, lookout)
         _sweep()
         door = _Door(folder() / f"{os.getpid()}-{hub.origin[:8]}.sock", answers.to)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # as when there is no thread to be had
         log.warning("This system cannot be inspected: %s", error)
     else:
         hub.subscribers.subscribe(answers.note)
@@ -80,6 +81,7 @@ class _Door:
         except OSError:
             self._listener.close()
             raise
+        let_go_in_forks(self._listener, socket.socket.close)
         atexit.register(self._remove)  # a system that is stuck never closes
         self._thread = threading.Thread(target=self._serve, name="exeunt inspector", daemon=True)
         self._thread.start()

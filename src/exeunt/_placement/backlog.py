@@ -1,0 +1,109 @@
+"""The frames for a worker that its transport has no room for yet.
+
+Frames leave in order, since a signal must not pass a message that was sent before it (S7). A stop
+or a kill still does not wait for the messages that it is going to drop: those are never sent, but
+are taken back, and become dead letters on this side.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from exeunt._placement.proxy import Proxy
+    from exeunt._runtime.delivery import Why
+    from exeunt._runtime.handlers import Message
+
+Frame: TypeAlias = tuple[Any, ...]
+
+_SMALLEST_TRIM = 16
+_FRAME_WEIGHT = 100
+
+
+def weight(frame: Frame) -> int:
+    """Roughly how many bytes it takes."""
+    size = _FRAME_WEIGHT
+    for part in frame:
+        if type(part) is tuple and part and type(part[0]) is bytes:
+            size += len(part[0])
+    return size
+
+
+class Backlog:
+    """Used on the hub. `take_back` must not send on the same channel before it returns."""
+
+    def __init__(self, take_back: Callable[[Frame, Proxy, Message, Why], object]) -> None:
+        self.entries: deque[tuple[Frame, Proxy | None, Message | None]] = deque()
+        self.controls = 0  # how many frames that are not messages have ever been added
+        self._take_back = take_back
+        self._stops: dict[Proxy, int] = {}  # how many stops and kills are queued for each
+        self._trim_at = _SMALLEST_TRIM
+
+    def add(self, frame: Frame, proxy: Proxy | None, message: Message | None) -> None:
+        """With both, the frame is that message. With only a proxy, it is a stop or a kill."""
+        self.entries.append((frame, proxy, message))
+        if message is None:
+            self.controls += 1
+            if proxy is not None:
+                self._stops[proxy] = self._stops.get(proxy, 0) + 1
+
+    def take(self, size: int) -> list[Frame]:
+        """The next frames, up to about `size` bytes."""
+        entries, stops = self.entries, self._stops
+        frames = []
+        while entries and size > 0:
+            frame, proxy, message = entries.popleft()
+            if proxy is None:
+                pass
+            elif message is None:
+                if (left := stops.pop(proxy) - 1) > 0:
+                    stops[proxy] = left
+            elif proxy.dead or proxy in stops or _is_given_up(message):
+                self._take_back(frame, proxy, message, "dropped")
+                continue
+            frames.append(frame)
+            if entries:
+                size -= weight(frame)
+        return frames
+
+    def trim(self) -> None:
+        """Drop what a mailbox would: requests that were given up, and under `drop_oldest` tells.
+
+        The transport calls this while it is full. It takes amortized constant time.
+        """
+        entries = self.entries
+        self._trim_at = min(self._trim_at, max(_SMALLEST_TRIM, 2 * len(entries)))
+        if len(entries) < self._trim_at:
+            return
+        tells = Counter(p for _, p, message in entries if p and message and message[3] is None)
+        for _ in range(len(entries)):
+            frame, proxy, message = entry = entries.popleft()
+            if proxy is None or message is None:
+                entries.append(entry)
+            elif _is_given_up(message):
+                self._take_back(frame, proxy, message, "dropped")
+            elif message[3] is None and _would_evict(proxy, tells[proxy]):
+                tells[proxy] -= 1
+                self._take_back(frame, proxy, message, "full")
+            else:
+                entries.append(entry)
+        self._trim_at = max(_SMALLEST_TRIM, 2 * len(entries))
+
+    def clear(self) -> None:
+        """The worker is gone. What never left is known not to have run."""
+        self._stops.clear()
+        while self.entries:
+            frame, proxy, message = self.entries.popleft()
+            if proxy is not None and message is not None:
+                self._take_back(frame, proxy, message, "dropped")
+
+
+def _is_given_up(message: Message) -> bool:
+    return message[3] is not None and bool(message[3]._outcome)
+
+
+def _would_evict(proxy: Proxy, tells: int) -> bool:
+    capacity = proxy.settings.mailbox
+    return proxy.settings.overflow == "drop_oldest" and capacity is not None and tells > capacity

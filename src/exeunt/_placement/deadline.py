@@ -1,0 +1,52 @@
+"""A time limit on another node, which does not blame it for this one's delays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from exeunt._runtime import alarms
+from exeunt._runtime.node import Node
+
+_STEPS = 5
+
+
+class Deadline:
+    """Calls `expired` on the hub, once the other node has had `seconds` in which to act.
+
+    A blocked hub neither sends nor reads, so the time is counted in fifths: however long the hub
+    is blocked, that uses up only one of them.
+
+    Args:
+        waited: Gives the seconds that the other node has spent waiting for this one, in all. They
+            are not counted.
+    """
+
+    __slots__ = ("_alarm", "_expired", "_hub", "_left", "_step", "_waited", "_waited_before")
+
+    def __init__(
+        self,
+        hub: Node,
+        seconds: float,
+        expired: Callable[[], object],
+        waited: Callable[[], float] = float,
+    ) -> None:
+        self._hub = hub
+        self._step = seconds / _STEPS
+        self._left = float(_STEPS)
+        self._expired = expired
+        self._waited = waited
+        self._waited_before = waited()
+        self._alarm = hub.alarms.after(self._step, self._count)
+
+    def cancel(self) -> None:
+        """Safe on any thread."""
+        self._expired = tuple
+        alarms.cancel(self._alarm)
+
+    def _count(self) -> None:
+        before, self._waited_before = self._waited_before, self._waited()
+        self._left -= max(0, 1 - (self._waited_before - before) / self._step)
+        if self._left > 0:
+            self._alarm = self._hub.alarms.after(self._step, self._count)
+        else:
+            self._expired()

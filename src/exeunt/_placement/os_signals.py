@@ -1,0 +1,169 @@
+"""The operating system's signals to a worker process.
+
+A SIGTERM or a SIGINT may be meant for the worker alone, or be one of those that a service manager
+sends to every process at once. Only the host can tell. So the worker pauses and reports it, and the
+host either ends the worker or pardons it, to stop it in order with the rest.
+
+The host has a signal of its own too, with which it interrupts code that blocks.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from exeunt._forks import catching, let_go_in_forks
+from exeunt._placement.shared import LISTENING, PARDONS, Shared
+from exeunt._runtime import alarms
+
+if TYPE_CHECKING:
+    from exeunt._placement.uplink import Uplink
+    from exeunt._runtime.guarded import Guarded
+    from exeunt._runtime.node import Node
+
+_INTERRUPT = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGUSR2
+_ENDING = (signal.SIGTERM, signal.SIGINT)
+_HANDLED = 0x80  # added to a signal's number: the worker's own code has a handler for it
+
+_LOOK_EVERY = 0.01
+_LOOKS = 30  # for the same signal to reach the others
+_LONGEST_PAUSE = 60.0
+_LONGEST_CAUSE = 900  # characters, which must fit into the shared memory
+
+
+class InHost:
+    """It is used on the hub.
+
+    Args:
+        reports: On it the worker writes the number of each signal that it gets.
+        end: Ends the worker, as the signal with that number would have.
+    """
+
+    def __init__(
+        self,
+        hub: Node,
+        process: Guarded,
+        shared: Shared,
+        reports: socket.socket,
+        end: Callable[[int], object],
+    ) -> None:
+        self._hub = hub
+        self._process = process
+        self._shared = shared
+        self._reports = reports
+        self._end = end
+        self._alarm: alarms.Alarm | None = None  # while a signal is being judged
+        self._handled: set[int] = set()
+        reports.setblocking(False)
+        hub.loop.add_reader(reports.fileno(), self._read)
+
+    def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
+        if self._shared.counts[LISTENING]:  # before that, the signal would end it
+            order = pickle.dumps((key, killed_for and killed_for[:_LONGEST_CAUSE]))
+            self._shared.order[: len(order)] = order
+            self._process.signal(_INTERRUPT)
+
+    def close(self) -> None:
+        alarms.cancel(self._alarm)
+        self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        if self._reports.fileno() >= 0:
+            self._hub.loop.remove_reader(self._reports.fileno())
+            self._reports.close()
+
+    def _read(self) -> None:
+        try:
+            numbers = self._reports.recv(4096)
+        except BlockingIOError:
+            return
+        except OSError:
+            numbers = b""
+        if not numbers:
+            self._stop_reading()
+        for number in numbers:
+            if number in _ENDING and self._alarm is None:
+                self._handled.clear()
+                self._process.signal(_INTERRUPT)  # which has it say whether it has a handler
+                self._judge(number, _LOOKS)
+            elif number > _HANDLED:
+                self._handled.add(number - _HANDLED)
+
+    def _judge(self, number: int, looks: int) -> None:
+        self._alarm = None
+        if self._hub.root.closing or number in self._handled | self._process.signalled:
+            self._shared.counts[PARDONS] += 1
+        elif looks:
+            self._alarm = self._hub.alarms.after(
+                _LOOK_EVERY, lambda: self._judge(number, looks - 1)
+            )
+        else:
+            self._end(number)
+
+
+class InWorker:
+    """Its handlers are in place within the `with` block."""
+
+    def __init__(self, shared: Shared, reports: socket.socket) -> None:
+        self.uplink: Uplink | None = None
+        self._shared = shared
+        self._reports = reports
+        self._stack = ExitStack()
+
+    def __enter__(self) -> InWorker:
+        self._reports.setblocking(False)
+        self._stack.enter_context(catching(_ENDING, self._pause))
+        self._stack.enter_context(catching([_INTERRUPT], self._look))
+        self._ours = {number: signal.getsignal(number) for number in _ENDING}
+        # This reports a signal even while C code keeps Python from running the handler.
+        signal.set_wakeup_fd(self._reports.fileno(), warn_on_full_buffer=False)
+        let_go_in_forks(self, InWorker._leave_to_parent)
+        self._shared.counts[LISTENING] = 1
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._shared.counts[LISTENING] = 0
+        self._stack.close()
+        signal.signal(_INTERRUPT, signal.SIG_IGN)  # one may still be on its way
+        self._leave_to_parent()
+
+    def _leave_to_parent(self) -> None:
+        if self._reports.fileno() >= 0:
+            signal.set_wakeup_fd(-1)
+            self._reports.close()
+
+    def _report(self, number: int) -> None:
+        with suppress(OSError):
+            self._reports.send(bytes([number]))
+
+    def _pause(self, number: int) -> None:
+        counts = self._shared.counts
+        pardons, deadline = counts[PARDONS], time.monotonic() + _LONGEST_PAUSE
+        self._report(number)  # again, since the program may have taken the wakeup descriptor
+        while counts[PARDONS] == pardons:
+            began = time.monotonic()
+            if began > deadline:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+            time.sleep(_LOOK_EVERY)
+            if self.uplink is not None:
+                self.uplink.transport.excuse(time.monotonic() - began)
+
+    def _look(self, number: int) -> None:
+        for ending, ours in self._ours.items():
+            if signal.getsignal(ending) is not ours:
+                self._report(ending + _HANDLED)
+        try:
+            key, killed_for = pickle.loads(self._shared.order)
+        except Exception:  # there is none yet, or the host is writing the next
+            return
+        frame = sys._getframe(2)  # the one that the signal has landed in, past the handlers' own
+        if self.uplink is not None and (error := self.uplink.interruption(key, killed_for, frame)):
+            raise error

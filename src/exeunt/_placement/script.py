@@ -1,0 +1,216 @@
+"""Code from a script or a notebook, which a worker cannot import, and so gets by value.
+
+cloudpickle does the work. This mends what it would change: it gives each message its own copy of
+the script's globals, drops `__slots__` and the attributes of an enum's members, and cannot take
+a few things that scripts commonly hold.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import marshal
+import os
+import pickle
+import sys
+import threading
+import typing
+from collections.abc import Callable
+from enum import Enum
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import cloudpickle
+
+_COPY = "__exeunt_copy__"  # in the globals of a function that has come back to the script itself
+_CACHED = type(functools.cache(int))
+# A global of these types is made anew, as it would be by an import of the script.
+_FRESH: dict[type, Callable[[], object]] = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+    threading.local: threading.local,
+}
+
+# These are facts about this interpreter, as cloudpickle's own table of classes is.
+_SENDER = os.urandom(8)
+_complete_classes: WeakSet[type] = WeakSet()
+_globals: dict[str, Any] | None = None  # in a worker, those that all of the script's code shares
+_last_sent: dict[tuple[bytes, str], bytes] = {}  # the digest of each global, by sender and name
+
+
+class Call:
+    """Arrives as the result of calling `function`."""
+
+    def __init__(self, function: object, *args: object) -> None:
+        self._call = (function, args)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._call
+
+
+def share_globals() -> None:
+    """This process is a worker, so all of the script's code is to have the same globals in it."""
+    global _globals
+    _globals = {} if _globals is None else _globals
+
+
+def show_as_main() -> None:
+    """Let plain `pickle`, and so `multiprocessing`, find the script's classes and functions."""
+
+    def find(name: str) -> Any:
+        if name.startswith("__") or name not in (_globals or {}):
+            raise AttributeError(f"The script's {name!r} has not been sent to this worker")
+        return (_globals or {})[name]
+
+    vars(main := ModuleType("__main__"))["__getattr__"] = find
+    sys.modules["__main__"] = main
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    @functools.cached_property
+    def digests(self) -> dict[str, bytes]:
+        """Those of the globals in this one message."""
+        return {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is CodeType:  # cloudpickle would drop its file's name, and so tracebacks' lines
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is _CACHED and not _is_importable(value):
+            state = {name: item for name, item in vars(value).items() if name != "cache_parameters"}
+            return _cache, (value.__wrapped__, value.cache_parameters()), state
+        if kind is functools.cached_property:
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind is typing.NewType and not _is_importable(value):
+            return kind, (value.__name__, value.__supertype__), vars(value)
+        if kind is WeakKeyDictionary:  # as in a function under `singledispatch`
+            return kind, (), None, None, iter(list(value.items()))
+        reduced = super().reducer_override(value)
+        if not (isinstance(reduced, tuple) and len(reduced) == 6):
+            return reduced
+        if kind is FunctionType:
+            return self._reduce_function(value, *reduced)
+        return _reduce_class(value, *reduced) if isinstance(value, type) else reduced
+
+    def _reduce_function(self, function: Any, make: Any, args: Any, state: Any, *rest: Any) -> Any:
+        theirs = function.__globals__
+        if theirs.get("__name__") != "__main__" or _COPY in theirs:
+            return make, args, state, *rest
+        used, digests = state[1]["__globals__"], self.digests
+        for name, value in used.items():
+            if name not in digests:
+                digests[name] = _digest(value)
+            if fresh := _FRESH.get(type(value)):
+                used[name] = Call(fresh)
+        how = rest[-1], state, _SENDER, {name: digests[name] for name in used}
+        args = (args[0], Call(_globals_for, args[1]), *args[2:])
+        return make, args, how, None, None, _fill_function
+
+
+def _is_importable(value: Any) -> bool:
+    found: Any = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+# Functions and their globals.
+
+
+class _Digester(pickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        """Code counts by its identity, since its own globals have digests of their own."""
+        return id(value) if isinstance(value, (type, FunctionType, ModuleType, _CACHED)) else None
+
+
+def _digest(value: object) -> bytes:
+    """It differs once the value has been replaced or changed."""
+    digest = hashlib.blake2b(digest_size=16)
+    try:
+        _Digester(SimpleNamespace(write=digest.update), 5).dump(value)
+    except Exception:  # it holds what only we can pickle, such as a ref, or is a lock
+        return b"%d" % id(value)
+    return digest.digest()
+
+
+def _globals_for(basics: dict[str, Any]) -> dict[str, Any]:
+    if _globals is None:
+        basics[_COPY] = True
+        return basics
+    for name, value in basics.items():
+        _globals.setdefault(name, value)
+    return _globals
+
+
+def _fill_function(function: Any, how: tuple[Any, Any, bytes, dict[str, bytes]]) -> None:
+    """A worker keeps its own value of a global, unless the sender has changed that since."""
+    fill, state, sender, digests = how
+    if _globals is not None and function.__globals__ is _globals:
+        sent = state[1]["__globals__"]
+        for name, digest in digests.items():
+            if name in function.__globals__ and _last_sent.get((sender, name), digest) == digest:
+                del sent[name]
+            _last_sent[sender, name] = digest
+    fill(function, state)
+
+
+# Classes.
+
+
+def _reduce_class(cls: Any, make: Any, args: Any, state: Any, *rest: Any) -> Any:
+    _complete_classes.add(cls)
+    members = {}
+    if issubclass(cls, Enum):
+        args = (*args[:3], _enum_body(cls) or args[3], *args[4:])
+        members = {name: _own_attributes(member) for name, member in cls.__members__.items()}
+        state = ({name: item for name, item in state[0].items() if name not in members}, state[1])
+    elif "__slots__" in vars(cls):
+        args = (*args[:3], args[3] | {"__slots__": cls.__slots__}, *args[4:])
+    return make, args, (rest[-1], state, members), None, None, _fill_class
+
+
+def _enum_body(cls: Any) -> dict[str, Any] | None:
+    """Makes the same members and aliases, without the class's own `__new__` or `__init__`."""
+    data_type = cls._member_type_
+    plain = data_type.__new__ is object.__new__
+    if not cls.__members__ or not (plain or hasattr(data_type, "__getnewargs__")):
+        return None
+    body: dict[str, Any] = {"__new__": _new_member, "__init__": _init_member}
+    for name, member in cls.__members__.items():
+        body[name] = (member._value_, () if plain else data_type.__getnewargs__(member))
+    return body
+
+
+def _new_member(cls: Any, value: object, data: tuple[Any, ...]) -> Any:
+    member = cls._member_type_.__new__(cls, *data)
+    member._value_ = value
+    return member
+
+
+def _init_member(member: object, *args: object) -> None:
+    pass
+
+
+def _own_attributes(member: Enum) -> dict[str, Any]:
+    enums = ("_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_")
+    return {name: value for name, value in vars(member).items() if name not in enums}
+
+
+def _fill_class(cls: Any, how: tuple[Any, object, dict[str, dict[str, Any]]]) -> None:
+    """Only once: a class that comes back must not have its methods replaced with copies."""
+    if cls in _complete_classes:
+        return
+    _complete_classes.add(cls)
+    fill, state, members = how
+    if vars(cls).get("__init__") is _init_member:
+        del cls.__init__
+    fill(cls, state)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes)
+    if _globals is not None and cls.__module__ == "__main__":
+        _globals.setdefault(cls.__name__, cls)

@@ -1,0 +1,91 @@
+"""Keeps a worker process's deadlines in its host, where a blocked worker cannot stop them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Protocol
+
+from exeunt._placement.deadline import Deadline
+from exeunt._placement.proxy import Proxy
+from exeunt._runtime import alarms
+from exeunt._runtime.causes import Cause
+
+_INTERRUPT_EVERY = 0.02
+
+
+class Watched(Protocol):
+    def waited(self) -> float:
+        """The seconds that it has spent waiting for its host to read, in all."""
+
+    def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
+        """Have it look whether that actor's code blocks: though killed, or else past its lease."""
+
+
+class Watchdog:
+    """Code that overstays is interrupted, if that endangers no bystander. After the grace the
+    process is killed. It is used on the hub.
+    """
+
+    def __init__(
+        self,
+        worker: Watched,
+        root: Proxy,
+        population: Collection[Proxy],
+        kill: Callable[[Cause], object],
+    ) -> None:
+        self._worker = worker
+        self._root = root
+        self._hub = root.node
+        self._population = population
+        self._kill = kill
+        # By the actor, and by whether it is for a kill or for a lease.
+        self._deadlines: dict[tuple[Proxy, bool], Deadline] = {}
+        self._interrupts: dict[tuple[Proxy, bool], alarms.Alarm] = {}
+
+    def lease(self, proxy: Proxy, timeout: float, why: str) -> None:
+        self.end_lease(proxy)
+        expired = partial(self._kill, Cause("in {}, {}", str(proxy), why))
+        deadline = Deadline(self._hub, timeout + proxy.grace, expired, self._worker.waited)
+        self._deadlines[proxy, False] = deadline
+        self._interrupt_after(timeout or _INTERRUPT_EVERY, proxy, None)
+
+    def end_lease(self, proxy: Proxy) -> None:
+        self._forget((proxy, False))
+
+    def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
+        """A kill has been sent, so it has a grace in which to reach its death point."""
+        if not proxy.dead and (proxy, True) not in self._deadlines:
+            expired = partial(self._kill, Cause("{} did not stop", str(proxy), earlier=why))
+            self._deadlines[proxy, True] = Deadline(self._hub, proxy.grace, expired)
+            self._interrupt_after(_INTERRUPT_EVERY, proxy, str(why or "kill()"))
+
+    def expect_no_more(self, proxy: Proxy) -> None:
+        """It has reached its death point, or the kill has been passed on to a further worker."""
+        self._forget((proxy, True))
+
+    def close(self) -> None:
+        for watch in list(self._deadlines):
+            self._forget(watch)
+
+    def _forget(self, watch: tuple[Proxy, bool]) -> None:
+        if deadline := self._deadlines.pop(watch, None):
+            deadline.cancel()
+            alarms.cancel(self._interrupts.pop(watch, None))
+
+    def _interrupt_after(self, seconds: float, proxy: Proxy, killed_for: str | None) -> None:
+        if not proxy.dead:
+            alarm = self._hub.alarms.after(seconds, partial(self._interrupt, proxy, killed_for))
+            self._interrupts[proxy, killed_for is not None] = alarm
+
+    def _interrupt(self, proxy: Proxy, killed_for: str | None) -> None:
+        """Again and again, since it takes effect only if it lands in the actor's own code."""
+        if not proxy.dead and self._ends_with(proxy):
+            self._worker.interrupt(proxy.key, killed_for)
+            self._interrupt_after(_INTERRUPT_EVERY, proxy, killed_for)
+
+    def _ends_with(self, proxy: Proxy) -> bool:
+        """Whether the process will end with this actor, so that no one needs it to be sound."""
+        if proxy is self._root:
+            return not any(other.adopted and not other.dead for other in self._population)
+        return all(other is proxy or other.dead for other in self._population)

@@ -1,0 +1,162 @@
+"""A placed node without a process: the real channel, proxies and leases, over wires in memory."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, final
+
+from exeunt import NoConnection, Spec, System
+from exeunt._placement.backlog import Frame
+from exeunt._placement.channel import Channel
+from exeunt._placement.downlink import Downlink, place
+from exeunt._placement.process import MAX_MESSAGE_SIZE, packer
+from exeunt._placement.proxy import Proxy
+from exeunt._placement.uplink import Uplink
+from exeunt._runtime.cell import Cell, Ward
+from exeunt._runtime.handlers import Message
+from exeunt._runtime.node import Node
+from exeunt._runtime.placement import Packer, Placement
+from exeunt._runtime.waits import Over
+from exeunt.testing._shuffle import Fate, fate_of
+
+# Seconds for which a batch of frames is on its way. They are small beside any usual timeout.
+_DELAYS = (0, 0, 0, 0.001, 0.01)
+_BATCH_BYTES = (1, 1000, 100_000)
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class OnSimulatedNode(Placement):
+    """Stands in for `OnProcess` or `OnRay` in a simulation, where the seed delays its messages.
+
+    Messages are pickled, but the node shares the test's thread and clock, so it must not block.
+    """
+
+    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+        start = partial(_SimulatedWorker, fate_of(hub.loop, "OnSimulatedNode()"))
+        return place(hub, spec, parent, ward, MAX_MESSAGE_SIZE, start)
+
+    def _packer(self) -> Packer:
+        return packer(MAX_MESSAGE_SIZE)
+
+
+class _Wire:
+    """One direction. It has one batch on its way at a time, and asks for the next when idle."""
+
+    def __init__(self, fate: Fate, hub: Node, take: Callable[[], list[Frame]]) -> None:
+        self.receiver: Channel
+        self.is_busy = self.is_cut = False
+        self._fate = fate
+        self._hub = hub
+        self._take = take
+
+    def carry(self) -> None:
+        if not (self.is_busy or self.is_cut) and (frames := self._take()):
+            self.is_busy = True
+            delay, hub = self._fate.random.choice(_DELAYS), self._hub
+            hub.loop.call_later(delay, self._arrive, pickle.dumps(frames), context=hub.context)
+
+    def _arrive(self, data: bytes) -> None:
+        if not self.is_cut:
+            self.receiver.hub.context.copy().run(self.receiver.receive, pickle.loads(data))
+            self.receiver.hub.scheduler.hurry()
+        self.is_busy = False
+        self.carry()
+
+
+class _SimulatedUplink(Uplink):
+    def on_prepare(self, heritage: dict[str, Any]) -> None:
+        """It shares the test's interpreter, which must stay as it is."""
+
+    def watch_for_inspector(self) -> None:
+        """That would take a thread."""
+
+
+class _ToHost:
+    """The worker's transport. It is never full."""
+
+    def __init__(self, fate: Fate, host: Node) -> None:
+        self.unsent: deque[Frame] = deque()
+        self.wire = _Wire(fate, host, self._take)
+        self._fate = fate
+
+    def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
+        self.unsent.append(frame)
+        self.wire.carry()
+
+    def flush(self, *, wait: bool = False) -> None:
+        pass
+
+    def excuse(self, seconds: float) -> None:
+        pass
+
+    def _take(self) -> list[Frame]:
+        count = self._fate.random.randint(len(self.unsent) // 2, len(self.unsent)) or 1
+        return [self.unsent.popleft() for _ in range(min(count, len(self.unsent)))]
+
+
+class _SimulatedWorker:
+    """The host's transport, and the node at its other end."""
+
+    kill_timeout = 60.0
+
+    def __init__(self, fate: Fate, channel: Downlink) -> None:
+        self._fate = fate
+        self._channel = channel
+        self._to_host = to_host = _ToHost(fate, channel.hub)
+        self.uplink = Context().run(_SimulatedUplink, channel.limit, lambda _: to_host)
+        self._wire = _Wire(fate, channel.hub, self._take)
+        self._wire.receiver, to_host.wire.receiver = self.uplink, channel
+        fate.nodes[self] = None
+
+    def send(
+        self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
+    ) -> None:
+        self._channel.backlog.add(frame, proxy, message)
+        if self._wire.is_busy:
+            self._channel.backlog.trim()
+        self._wire.carry()
+
+    def flush(self, *, wait: bool = False) -> None:
+        self._wire.carry()
+
+    def waited(self) -> float:
+        return 0
+
+    def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
+        """Nothing blocks here."""
+
+    def dismiss(self) -> None:
+        self.kill()
+
+    def lose(self) -> None:
+        self._channel.hub.post(self.kill)
+
+    def kill(self) -> None:
+        """Nothing more crosses, from this instant. Its code cannot be made to vanish, so it is
+        unwound unheard before the host is told.
+        """
+        if self in self._fate.nodes:
+            del self._fate.nodes[self]
+            self._wire.is_cut = self._to_host.wire.is_cut = True
+            self.uplink.hub.post(self._unwind)
+
+    def _take(self) -> list[Frame]:
+        return self._channel.backlog.take(self._fate.random.choice(_BATCH_BYTES))
+
+    def _unwind(self) -> None:
+        uplink = self.uplink
+        uplink.end("its node was lost")
+        for top in uplink.tops:
+            Over(top)._join(partial(uplink.hub.post, self._shut_down))
+        if not uplink.tops:
+            self._shut_down()
+
+    def _shut_down(self) -> None:
+        gone = partial(self._channel.gone, NoConnection(), "lost: its simulated node is gone")
+        System.shutdown(self.uplink.hub.system)._join(partial(self._channel.hub.post, gone))
