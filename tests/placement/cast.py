@@ -52,8 +52,23 @@ def spin(*_):
 
 
 def hold_the_gil(*_):
-    while True:
-        ctypes.PyDLL(None).sleep(1000)
+    """C code that never returns, even for a signal."""
+    libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    libc.pthread_mutex_lock(mutex)
+
+
+class Freight:
+    """A number or an action that takes up room."""
+
+    def __init__(self, load, size):
+        self.load, self.padding = load, bytes(size)
+
+    def __int__(self):
+        return self.load
+
+    def __call__(self, actor):
+        return self.load(actor)
 
 
 class Scribe(Actor):

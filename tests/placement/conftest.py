@@ -10,8 +10,8 @@ from tests.ray_cluster import cluster
 
 
 def pytest_generate_tests(metafunc):
-    if "where" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("only")
+    only = metafunc.definition.get_closest_marker("only")
+    if "where" in metafunc.fixturenames and not (only and not only.args):  # or it names its own
         places = list(only.args if only else ("inline", "thread", "process"))
         if metafunc.definition.get_closest_marker("ray_too"):
             places.append("ray")

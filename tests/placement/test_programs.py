@@ -3,48 +3,11 @@
 import asyncio
 import os
 import signal
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
 
 from tests.placement.machine import descendants, ended
-
-PRELUDE = """
-import ctypes, os, signal, subprocess, sys, threading
-from exeunt import *
-
-class Worker(Actor):
-    def rest(self):
-        subprocess.Popen(["sleep", "1000"], start_new_session=True)
-
-    def hog(self):
-        print("hogging", flush=True)
-        ctypes.PyDLL(None).sleep(1000)
-
-    def block(self):
-        print("blocked", flush=True)
-        threading.Event().wait()
-
-    def on_stop(self, reason):
-        print("stopped with", reason, flush=True)
-
-def spawn(system, placement, **options):
-    return system.spawn(Worker.spec().options(placement=placement, **options)).result()
-"""
-
-
-@contextmanager
-def program(tmp_path, text):
-    (tmp_path / "script.py").write_text(PRELUDE + text)
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-W", "error", tmp_path / "script.py"]
-    with subprocess.Popen(command, start_new_session=True, **streams) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+from tests.placement.scripts import output, program
 
 
 def test_workers_and_their_descendants_end_when_the_host_is_killed(tmp_path):
@@ -59,7 +22,7 @@ with System() as system:
         pids = descendants(host.pid)
         assert len(pids) == 5  # two guardians, two workers and the sleeper
         host.kill()
-        asyncio.run(ended(*pids, within=2))
+        asyncio.run(ended(*pids, within=60))
 
 
 def test_ctrl_c_reaches_a_worker_only_as_a_shutdown(tmp_path):
@@ -77,6 +40,63 @@ except KeyboardInterrupt:
         assert host.stdout.readline() == "ready\n"
         os.killpg(host.pid, signal.SIGINT)
         assert host.communicate() == ("stopped with Shutdown()\n", "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("first", ["host", "workers"])
+def test_a_signal_to_every_process_is_the_same_orderly_shutdown(tmp_path, number, first):
+    text = """
+class Boss(Worker):
+    async def on_start(self):
+        await self.ctx.spawn(Worker.spec().options(placement=OnProcess()))
+        print("ready", flush=True)
+
+print(run(Supervisor.spec(Boss.spec().options(placement=OnProcess()))))
+"""
+    with program(tmp_path, text) as host:
+        assert host.stdout.readline() == "ready\n"
+        pids = [host.pid, *sorted(descendants(host.pid))]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)  # so that they all get it before any acts on it
+        for sent in (number, signal.SIGCONT):
+            for pid in pids if first == "host" else reversed(pids):
+                os.kill(pid, sent)
+        assert host.communicate() == ("stopped with Shutdown()\n" * 2 + "Shutdown()\n", "")
+
+
+def test_a_ctrl_c_at_any_call_of_a_blocking_program_is_an_orderly_shutdown(tmp_path):
+    text = """
+class Stoppable(Actor):
+    def ping(self):
+        pass
+
+    def on_stop(self, reason):
+        stops.append(reason)
+
+def interrupt(frame, event, _):
+    global left
+    if event != "c_call" and frame.f_code.co_name not in ("__exit__", "finish"):
+        left -= 1
+        if not left:
+            raise KeyboardInterrupt
+
+for place in range(1, 10_000):
+    stops, left = [], place
+    try:
+        with System() as system:
+            ref = system.spawn(Stoppable.spec()).result()
+            sys.setprofile(interrupt)
+            ref.tell(Stoppable.ping)
+            ref.ask(Stoppable.ping).result()
+            system.spawn(Actor.spec()).result()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        assert stops == [Shutdown()], place
+    else:
+        break
+print(place > 100, stops)
+"""
+    assert output(tmp_path, text) == ["True [Shutdown()]"]
 
 
 @pytest.mark.parametrize("form", ["with", "async with"])

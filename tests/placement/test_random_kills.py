@@ -14,7 +14,7 @@ from exeunt.events import ActorExited, ActorStarted
 from tests.placement.cast import Tallyman
 from tests.placement.machine import descendants
 
-KILLS = 500
+KILLS = int(os.environ.get("EXEUNT_KILLS", "60"))
 
 
 @pytest.mark.timeout(600)

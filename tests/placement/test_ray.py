@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +13,7 @@ from exeunt import AskTimeout, Killed, NoConnection, Supervisor
 from exeunt.events import ChildRestarted
 from tests.cli.test_inspect import rows, until
 from tests.placement.cast import do, wait, whereabouts
-from tests.placement.machine import ended, is_running
+from tests.placement.machine import ended, is_running, suspended
 from tests.probe import Probe, forever, stopped
 from tests.ray_cluster import add_node
 from tests.test_otel import Telemetry
@@ -33,17 +33,6 @@ def machine_of(ref):
 
 def python(code, *arguments):
     return subprocess.Popen([sys.executable, "-c", code, *arguments], stdout=-1, text=True)
-
-
-@contextmanager
-def frozen(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
 
 
 async def test_a_child_restarts_elsewhere_once_ray_has_declared_its_machine_dead(
@@ -72,17 +61,41 @@ async def test_a_silent_machine_is_not_a_dead_one(system, ray_nodes):
     placement = on_ray(resources={"second": 1})
     ref = await system.spawn(Probe.spec().options(placement=placement, shutdown_timeout=0.1))
     pid, _ = await do(ref, whereabouts)
-    with frozen(raylet, pid):
+    with suspended(raylet, pid):
         ref.tell(Probe.note, "kept")
         with pytest.raises(AskTimeout):
             await ref.with_timeout(1).ask(Probe.note, "withdrawn")
     assert (await do(ref, lambda self: self.log))[0] == "kept"
 
-    with frozen(raylet, pid):
+    with suspended(raylet, pid):
         settling = asyncio.ensure_future(ref.kill())
         await asyncio.wait([settling], timeout=3)
         assert ref.is_alive  # though Ray has called its actor dead
     assert await settling == Killed() and not is_running(pid)
+
+
+async def test_a_failed_look_for_the_process_is_not_taken_for_its_end(system, events, monkeypatch):
+    import ray
+
+    from exeunt._placement.ray import caller
+
+    def fail(pid):
+        raise OSError("no room for the task")
+
+    looks, real = asyncio.Queue(), caller._AWAIT_END
+    failing, loop = ray.remote(fail), asyncio.get_running_loop()
+    look = SimpleNamespace(
+        options=lambda **options: (loop.call_soon_threadsafe(looks.put_nowait, 1), failing)[1]
+    )
+    monkeypatch.setattr(caller, "_AWAIT_END", look)
+    await system.spawn(Supervisor.spec(Probe.spec().options(name="it", placement=on_ray())))
+    ref = system.whereis("it", Probe)
+    ref.tell(Probe.do, lambda _: os._exit(1))
+    for _ in range(2):
+        await looks.get()
+    assert ref.is_alive and not events.of(ChildRestarted)
+    monkeypatch.setattr(caller, "_AWAIT_END", real)
+    assert (await events.wait_for(ChildRestarted)).reason == NoConnection()
 
 
 @pytest.mark.parametrize(("number", "within"), [(signal.SIGKILL, 10), (signal.SIGSTOP, 14)])

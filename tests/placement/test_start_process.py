@@ -59,6 +59,14 @@ async def test_no_one_waits_on_a_pipe_that_a_grandchild_holds(system):
     assert process.returncode == 3 and not is_running(int(out.split()[1]))
 
 
+async def test_a_line_may_be_as_long_as_the_limit(system):
+    ref, _ = await probe(system)
+    argv = [sys.executable, "-S", "-c", "print('x' * 130_000)"]
+    assert len(await (await start(ref, argv, stdout=PIPE)).stdout.readline()) == 130_001
+    with pytest.raises(ValueError, match="limit"):
+        await (await start(ref, argv, stdout=PIPE, limit=100_000)).stdout.readline()
+
+
 @pytest.mark.only("thread", "process")
 async def test_a_placed_actor_has_it_too(stage):
     async def begin(self):

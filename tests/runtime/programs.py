@@ -1,47 +1,77 @@
 """Random programs over the whole runtime."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakValueDictionary
 
-from exeunt import Backoff, Failure, Kill, Normal, Pool, Shutdown, Supervisor
+from exeunt import Backoff, Failure, Job, Kill, Monitor, Normal, Pool, Shutdown, Supervisor, Timer
+from exeunt.events import ActorStarted
+from exeunt.testing import OnSimulatedNode
 from tests.probe import Probe, explode, forever
 
 REASONS = [Normal(), Shutdown(), Failure("x"), Kill()]
 
+_PROGRAMS = WeakValueDictionary()
+
+
+def _find(number):
+    return _PROGRAMS[number]
+
+
+@dataclass
+class Letter:
+    """A numbered message, which tells its receiver of another actor, and may have it act."""
+
+    program: "Program"
+    number: int
+    peer: object
+    acts: bool
+
+    def __call__(self, actor):
+        self.program.handled[self.number] += 1
+        self.program.known[actor.ctx.system].append(self.peer)
+        return self.program.act(actor) if self.acts else None
+
 
 class Program:
-    """Makes each choice by reading a byte of `tape`. Zeros, as past its end, give the simplest."""
+    """Makes each choice by reading a byte of `tape`. Zeros, as past its end, give the simplest.
 
-    def __init__(self, system, tape):
-        self.system, self.tape = system, iter(tape)
-        self.refs, self.supervisors, self.replies, self.names = [], [], [], []
+    Simulated nodes share it, but each uses only the refs that have reached it in messages.
+    """
+
+    def __init__(self, system, tape, placed=False):
+        self.system, self.tape, self.placed = system, iter(tape), placed
+        self.refs, self.supervisors, self.shelters, self.replies, self.names = [], [], [], [], []
+        self.known = defaultdict(list)
         self.acquired, self.released, self.stops = Counter(), Counter(), Counter()
         self.holders = Counter()
+        self.sent, self.handled = [], Counter()  # with each, what `tell` or `send` returned
+        self.struck, self.links = set(), []
+        _PROGRAMS[id(self)] = self
+        system.subscribe(self.hear)
+
+    def __reduce__(self):
+        return _find, (id(self),)
+
+    def hear(self, event):
+        known = self.known[self.system]
+        if isinstance(event, ActorStarted) and event.ref in self.acquired:
+            known += [event.ref] * (event.ref not in known)
 
     def pick(self, *choices):
         return choices[next(self.tape, 0) % len(choices)]
 
+    def place(self, spec):
+        far = self.placed and self.pick(False, False, True)
+        return spec.options(placement=OnSimulatedNode()) if far else spec
+
     def worker(self, named=True):
         name = f"w{len(self.names)}" if named else None
         self.names += [name] * named
-
-        def start(actor):
-            ref = actor.ctx.ref
-            self.refs.append(ref)
-            self.acquired[ref] += 1
-            self.holders[name] += 1
-            assert name is None or self.holders[name] == 1, "it runs beside its predecessor"
-            actor.ctx.on_release(
-                lambda: (self.released.update([ref]), self.holders.subtract([name]))
-            )
-            return self.act(actor) if self.pick(False, False, True) else None
-
-        def stop(actor):
-            self.stops[actor.ctx.ref] += 1
-            return self.act(actor) if self.pick(False, False, True) else None
-
-        return Probe.spec(None, start, stop).options(
+        return self.place(Probe.spec(None, partial(self.start, name), self.stop)).options(
             name=name,
             trap_exit=self.pick("orderly", True, False),
             mailbox=self.pick(None, None, 1, 3),
@@ -52,43 +82,90 @@ class Program:
             turn_timeout=self.pick(None, 20),
         )
 
+    def start(self, name, actor):
+        ref = actor.ctx.ref
+        self.refs.append(ref)
+        self.known[actor.ctx.system].append(ref)
+        self.acquired[ref] += 1
+        self.holders[name] += 1
+        assert name is None or self.holders[name] == 1, "it runs beside its predecessor"
+        actor.ctx.on_release(lambda: (self.released.update([ref]), self.holders.subtract([name])))
+        return self.act(actor) if self.pick(False, False, True) else None
+
+    def stop(self, actor):
+        self.stops[actor.ctx.ref] += 1
+        return self.act(actor) if self.pick(False, False, True) else None
+
     def tree(self, depth=0):
         kind = self.pick("worker", "worker", "pool", "supervisor") if depth < 2 else "worker"
         if kind == "worker":
             return self.worker()
         if kind == "pool":
             self.names.append(name := f"p{len(self.names)}")
-            return Pool.spec(self.worker(named=False), size=2).options(name=name)
+            return self.place(Pool.spec(self.worker(named=False), size=2)).options(name=name)
         strategy = self.pick("one_for_one", "one_for_all", "rest_for_one")
-        return Supervisor.spec(*(self.tree(depth + 1) for _ in "abc"), strategy=strategy)
+        children = [self.tree(depth + 1) for _ in "abc"]
+        return self.place(Supervisor.spec(*children, strategy=strategy))
 
-    def recipient(self):
+    def peer(self, system):
+        return self.pick(*self.known[system])
+
+    def recipient(self, system):
         if self.pick(False, True):
-            return self.system.address(self.pick(*self.names), Probe)
-        return self.pick(*self.refs)
+            return system.address(self.pick(*self.names), Probe)
+        return self.peer(system)
+
+    def post(self, system, verb, to=None, acts=True):
+        to, self.sent = to or self.recipient(system), [*self.sent, None]
+        letter = Letter(self, number := len(self.sent) - 1, self.peer(system), acts)
+        answer = getattr(to, verb)(Probe.do, letter)
+        self.sent[number] = None if verb == "ask" else answer
+        return answer
+
+    def burst(self, system):
+        to = self.recipient(system)
+        for _ in range(3):
+            self.post(system, self.pick("tell", "send"), to, acts=False)
+
+    def strike(self, ref):
+        self.struck.add(ref)
+        return ref
+
+    def link(self, ctx, peer):
+        self.links.append((ctx.ref, peer))
+        if not peer.is_alive:
+            self.strike(ctx.ref)
+        ctx.link(peer)
 
     def act(self, actor):
-        ctx, peer = actor.ctx, self.pick(*self.refs)
-        later = self.pick(0, 0.1, 3)
-        return self.pick(
-            lambda: ctx.link(peer),
+        ctx, system = actor.ctx, actor.ctx.system
+        peer, later = self.peer(system), self.pick(0, 0.1, 3)
+        harmless = [
+            lambda: self.link(ctx, peer),
             lambda: ctx.unlink(peer),
             lambda: ctx.demonitor(ctx.monitor(peer)) if later else ctx.monitor(peer),
-            lambda: ctx.exit(peer, self.pick(*REASONS)),
-            lambda: ctx.stop(self.pick(*REASONS)),
-            lambda: self.replies.append(ctx.spawn(self.worker())),
+            lambda: ctx.exit(self.strike(peer), self.pick(*REASONS)),
+            lambda: self.keep(system, ctx.spawn(self.worker())),
             lambda: ctx.tell_after(later, self.act, actor),
-            lambda: ctx.start_job(self.pick(forever, lambda: self.slowly(later, explode))()),
             lambda: ctx.on_release(lambda: asyncio.sleep(0.1)),
             lambda: ctx.listen(range(2), actor.note_async),
             lambda: self.slowly(later, self.act, actor),
-            lambda: self.awaited(self.recipient().ask(Probe.do, self.act)),
-            lambda: self.recipient().ask(Probe.note, 1),
             lambda: ctx.enter(self.resource(ctx.ref, later)),
             lambda: self.put_off(ctx, later),
+            lambda: self.burst(system),
             ctx.defer,
+        ]
+        harmful = [
+            lambda: ctx.stop(self.pick(*REASONS)),
+            lambda: ctx.start_job(self.pick(forever, lambda: self.slowly(later, explode))()),
+            lambda: self.awaited(system, self.post(system, "ask")),
+            lambda: self.recipient(system).ask(Probe.note, 1),
             explode,
-        )()
+        ]
+        if (action := self.pick(*harmless, *harmful)) in harmful:
+            self.strike(ctx.ref)
+        result = action()
+        return None if isinstance(result, (Job, Monitor, Timer)) else result  # they cannot travel
 
     async def slowly(self, seconds, action, *args):
         await asyncio.sleep(seconds)
@@ -109,22 +186,29 @@ class Program:
         ctx.tell_after(seconds, lambda: deferred.reply("later"))
         return deferred
 
-    async def awaited(self, reply):
-        self.replies.append(reply)
+    def keep(self, system, reply):
+        """A node that has ended is owed no answer."""
+        if system is self.system:
+            self.replies.append(reply)
+
+    async def awaited(self, system, reply):
+        self.keep(system, reply)
         await reply
 
     def from_outside(self):
-        ref, supervisor = self.pick(*self.refs), self.pick(*self.supervisors)
-        name = self.pick(*self.names)
+        system, name = self.system, self.pick(*self.names)
+        ref, supervisor = self.peer(system), self.pick(*self.supervisors)
         reply = self.pick(
-            *[lambda: self.recipient().ask(Probe.do, self.act)] * 6,
-            lambda: self.recipient().send(Probe.do, self.act),
-            lambda: self.recipient().tell(Probe.do, self.act),
-            lambda: self.pick(ref.stop, ref.drain, ref.kill)(),
-            lambda: self.pick(*self.system.snapshot()).ref.kill(),
+            *[lambda: self.post(system, "ask")] * 6,
+            lambda: self.post(system, "send"),
+            lambda: self.post(system, "tell"),
+            lambda: self.burst(system),
+            lambda: self.pick(self.strike(ref).stop, ref.drain, ref.kill)(),
+            lambda: self.strike(self.pick(*system.snapshot()).ref).kill(),
+            *[lambda: self.pick(*self.shelters).ask(Supervisor.start_child, self.tree(2))] * 2,
             lambda: supervisor.ask(Supervisor.start_child, self.tree(1)),
-            lambda: supervisor.ask(Supervisor.terminate_child, name),
+            lambda: self.strike(supervisor).ask(Supervisor.terminate_child, name),
             lambda: supervisor.ask(Supervisor.restart_child, name),
         )()
-        if not isinstance(reply, bool):
+        if asyncio.iscoroutine(reply):
             self.replies.append(reply)

@@ -241,3 +241,14 @@ async def test_a_plain_actor_has_no_task_and_an_async_one_keeps_its_own(system):
     assert await ref.ask(Probe.wait, task) is first is not asyncio.current_task()
     await ref.stop()
     assert first.done()
+
+
+@pytest.mark.parametrize("method", [Probe.note, Probe.note_async])
+async def test_a_send_that_has_waited_for_room_is_handled(system, events, method):
+    ref, log = await probe(system, mailbox=1, overflow="drop_oldest")
+    ref.tell(method, "a")
+    sent = ref.send(method, "b")
+    ref.tell(method, "c")
+    await sent
+    await idle()
+    assert log == ["b", "c"] and [letter.args for letter in events.of(DeadLetter)] == [("a",)]

@@ -113,6 +113,34 @@ async def test_giving_up_on_an_exit_or_a_start_cancels_neither(system):
     assert (await starting).is_alive
 
 
+@pytest.mark.parametrize("iterations", range(6))
+@pytest.mark.parametrize("spawner", ["system", "ctx"])
+@pytest.mark.parametrize("name", [None, "it"])
+async def test_an_actor_whose_ref_no_one_gets_is_stopped(system, iterations, spawner, name):
+    parent, _ = await probe(system, trap_exit=False)
+    spec = Probe.spec(log := [], lambda self: asyncio.sleep(0)).options(name=name)
+    if spawner == "system":
+        reply = system.spawn(spec)
+    else:
+        [reply] = await parent.ask(Probe.do, lambda self: [self.ctx.spawn(spec)])
+    spawning = asyncio.ensure_future(reply)
+    for _ in range(iterations):
+        await asyncio.sleep(0)
+    given_up = spawning.cancel()
+    await idle()
+    assert log == [("stop", Normal())] * (given_up and name is None) and parent.is_alive
+
+
+async def test_a_spawn_that_another_still_waits_for_is_not_given_up(system):
+    reply = system.spawn(Probe.spec(start=lambda self: asyncio.sleep(1)))
+    impatient, patient = await pending(reply), await pending(reply)
+    impatient.cancel()
+    ref = await patient
+    reply.close()
+    await idle()
+    assert ref.is_alive
+
+
 async def test_result_on_the_loop_that_must_answer_is_a_deadlock(system):
     ref, _ = await probe(system)
     reply = ref.ask(Probe.note, 1)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from exeunt import Actor, Killed, Normal, Supervisor, System
+from exeunt import Actor, Killed, NoConnection, Normal, StartError, Supervisor, System
 from exeunt.events import ActorExited
-from exeunt.testing import SimulatedPanic, idle, simulated_loop, strikes
+from exeunt.testing import OnSimulatedNode, SimulatedPanic, idle, simulated_loop, strikes
 from tests.probe import Probe, forever, probe, stopped
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "test_last_seat.py"
@@ -114,3 +114,22 @@ async def test_bad_use_is_refused(system):
             pass
     with pytest.raises(TypeError, match="whole number"):
         simulated_loop("7")
+
+
+@pytest.mark.simulate(seeds=5)
+async def test_a_simulated_node_copies_messages_and_can_be_lost(system, events):
+    spec = Probe.spec().options(name="it", placement=OnSimulatedNode())
+    await system.spawn(Supervisor.spec(spec))
+    first, items = system.whereis("it", Probe), [1]
+    echo = await first.ask(Probe.note, items)
+    assert echo == items and echo is not items
+    with strikes(losses=1):
+        error = await stopped(first.ask(Probe.wait, forever))
+    assert error.reason == NoConnection()
+    assert await system.address("it", Probe).ask(Probe.note, 2) == 2
+
+
+async def test_a_simulated_node_needs_a_simulation(system, events):
+    events.expect_panic(RuntimeError)
+    with pytest.raises(StartError, match="needs a simulation"):
+        await system.spawn(Probe.spec().options(placement=OnSimulatedNode()))

@@ -37,6 +37,7 @@ class Backlog:
     def __init__(self, take_back: Callable[[Frame, Proxy, Message, Why], object]) -> None:
         self.entries: deque[tuple[Frame, Proxy | None, Message | None]] = deque()
         self.controls = 0  # how many frames that are not messages have ever been added
+        self.controls_taken = 0
         self._take_back = take_back
         self._stops: dict[Proxy, int] = {}  # how many stops and kills are queued for each
         self._trim_at = _SMALLEST_TRIM
@@ -55,10 +56,9 @@ class Backlog:
         frames = []
         while entries and size > 0:
             frame, proxy, message = entries.popleft()
-            if proxy is None:
-                pass
-            elif message is None:
-                if (left := stops.pop(proxy) - 1) > 0:
+            if message is None or proxy is None:
+                self.controls_taken += message is None
+                if proxy is not None and (left := stops.pop(proxy) - 1) > 0:
                     stops[proxy] = left
             elif proxy.dead or proxy in stops or _is_given_up(message):
                 self._take_back(frame, proxy, message, "dropped")

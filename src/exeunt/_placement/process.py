@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
@@ -40,6 +41,9 @@ class OnProcess(Placement):
     def __post_init__(self) -> None:
         require_posix("OnProcess")
         check_message_size(self.max_message_size)
+        # Now, since that is usually before the loop runs, which a first spawn would block.
+        importlib.import_module("exeunt._placement.downlink")
+        importlib.import_module("exeunt._placement.worker")
 
     def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
         # Not at the top, since they load cloudpickle and `import exeunt` must not.

@@ -36,6 +36,7 @@ _FRESH: dict[type, Callable[[], object]] = {
 _SENDER = os.urandom(8)
 _complete_classes: WeakSet[type] = WeakSet()
 _globals: dict[str, Any] | None = None  # in a worker, those that all of the script's code shares
+_classes: dict[str, type] = {}  # in a worker, the script's classes that have arrived, by name
 _last_sent: dict[tuple[bytes, str], bytes] = {}  # the digest of each global, by sender and name
 
 
@@ -59,9 +60,10 @@ def show_as_main() -> None:
     """Let plain `pickle`, and so `multiprocessing`, find the script's classes and functions."""
 
     def find(name: str) -> Any:
-        if name.startswith("__") or name not in (_globals or {}):
+        known = _classes | (_globals or {})
+        if name.startswith("__") or name not in known:
             raise AttributeError(f"The script's {name!r} has not been sent to this worker")
-        return (_globals or {})[name]
+        return known[name]
 
     vars(main := ModuleType("__main__"))["__getattr__"] = find
     sys.modules["__main__"] = main
@@ -171,7 +173,8 @@ def _reduce_class(cls: Any, make: Any, args: Any, state: Any, *rest: Any) -> Any
         state = ({name: item for name, item in state[0].items() if name not in members}, state[1])
     elif "__slots__" in vars(cls):
         args = (*args[:3], args[3] | {"__slots__": cls.__slots__}, *args[4:])
-    return make, args, (rest[-1], state, members), None, None, _fill_class
+    named = getattr(sys.modules.get("__main__"), cls.__name__, None) is cls
+    return make, args, (rest[-1], state, members, named), None, None, _fill_class
 
 
 def _enum_body(cls: Any) -> dict[str, Any] | None:
@@ -201,16 +204,16 @@ def _own_attributes(member: Enum) -> dict[str, Any]:
     return {name: value for name, value in vars(member).items() if name not in enums}
 
 
-def _fill_class(cls: Any, how: tuple[Any, object, dict[str, dict[str, Any]]]) -> None:
+def _fill_class(cls: Any, how: tuple[Any, object, dict[str, dict[str, Any]], bool]) -> None:
     """Only once: a class that comes back must not have its methods replaced with copies."""
     if cls in _complete_classes:
         return
     _complete_classes.add(cls)
-    fill, state, members = how
+    fill, state, members, named = how
     if vars(cls).get("__init__") is _init_member:
         del cls.__init__
     fill(cls, state)
     for name, attributes in members.items():
         vars(cls[name]).update(attributes)
-    if _globals is not None and cls.__module__ == "__main__":
-        _globals.setdefault(cls.__name__, cls)
+    if _globals is not None and named:
+        _classes[cls.__name__] = cls

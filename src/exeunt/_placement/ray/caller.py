@@ -44,11 +44,12 @@ class Caller:
         self._backlog = channel.backlog
         self._interrupting: Future[Any] | None = None
         self._waited = 0.0
+        self._taken = 0  # how many bytes the node's own thread has had
         self._what = ""  # what has become of it
         self._lock = threading.RLock()
         self._ledger = Ledger()
         self._calls = self._waiting = 0
-        self._unreachable = self._lingering = self._dismissed = False
+        self._unreachable = self._flush_posted = self._lingering = self._dismissed = False
         self._whereabouts: tuple[str, int] | None = None
         self._over = threading.Event()
         self._actor = actor_class.options(**options).remote(channel.limit)
@@ -62,10 +63,12 @@ class Caller:
         self._backlog.add(frame, proxy, message)
         if self._is_full():
             self._backlog.trim()
-        elif len(self._backlog.entries) == 1:
+        elif not self._flush_posted:
+            self._flush_posted = True
             self._hub.post(self.flush)
 
     def flush(self, *, wait: bool = False) -> None:
+        self._flush_posted = False
         while self._backlog.entries and not self._is_full() and not self._over.is_set():
             frames = self._backlog.take(WINDOW // 4)
             with self._lock:
@@ -82,7 +85,12 @@ class Caller:
             self._interrupting = self._actor.interrupt.remote(key, killed_for).future()
 
     def _is_full(self) -> bool:
-        return bool(self._ledger.unsent) or self._ledger.unacknowledged_bytes >= WINDOW
+        """Messages also wait until a blocked node has taken those before them. Signals do not."""
+        ledger, backlog = self._ledger, self._backlog
+        if ledger.unsent or ledger.unacknowledged_bytes >= WINDOW:
+            return True
+        only_messages = backlog.controls_taken == backlog.controls
+        return only_messages and ledger.sent_bytes - self._taken >= WINDOW
 
     def dismiss(self) -> None:
         self._dismissed = True
@@ -141,8 +149,8 @@ class Caller:
         with self._lock:
             self._waiting -= 1
             self._unreachable &= not again
-            letter, waited = result.result()
-            self._waited = max(self._waited, waited)
+            letter, taken, waited = result.result()
+            self._taken, self._waited = max(self._taken, taken), max(self._waited, waited)
             self._hub.post(self._receive, self._ledger.read(letter))
 
     def _receive(self, frames: list[Frame]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 # How many batches its sender has received in order; the number of its first batch; its batches.
 Letter: TypeAlias = tuple[int, int, list[bytes]]
 
-# Each end sends no more while this many bytes are unacknowledged.
+# Each end sends no more while this many bytes are on their way.
 WINDOW = 4 * 2**20
 
 
@@ -20,7 +20,7 @@ class Ledger:
         self.unsent: list[Any] = []
         self.sent = 0
         self.acknowledged = 0
-        self.unacknowledged_bytes = 0
+        self.sent_bytes = self.unacknowledged_bytes = self.received_bytes = 0
         self._kept: deque[bytes] = deque()
         self._received = 0
         self._early: dict[int, bytes] = {}
@@ -33,6 +33,7 @@ class Ledger:
             self.unsent = []
             self.sent += 1
             self._kept += batches
+            self.sent_bytes += len(batches[0])
             self.unacknowledged_bytes += len(batches[0])
         if again:
             batches = list(self._kept)
@@ -49,6 +50,7 @@ class Ledger:
                 self._early[number] = batch
         frames = []
         while self._received in self._early:
-            frames += pickle.loads(self._early.pop(self._received))
+            frames += pickle.loads(batch := self._early.pop(self._received))
+            self.received_bytes += len(batch)
             self._received += 1
         return frames

@@ -49,10 +49,10 @@ class RayNode:
     def whereabouts(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, float]:
-        """Also returns how long the node has waited for its host, in all."""
+    def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, int, float]:
+        """Also returns how many bytes the node has taken, and how long it has waited, in all."""
         self._heard = monotonic()
-        return self._outbox.exchange(number, again, letter), self._uplink.hub.deadlines.excused
+        return *self._outbox.exchange(number, again, letter), self._uplink.hub.deadlines.excused
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
         """Signals reach only the main thread, which is Ray's. This reaches Python code on any."""
@@ -83,7 +83,7 @@ class _Outbox:
         self._ledger = Ledger()
         self._changed = threading.Condition(threading.RLock())
         self._latest = -1
-        self._unsent_bytes = 0
+        self._unsent_bytes = self._taken = self._reported = 0
         self._awaited = 0  # only a new call can acknowledge, so none waits while this is ahead
         self._closed = False
 
@@ -116,24 +116,38 @@ class _Outbox:
             self._closed = True
             self._changed.notify_all()
 
-    def exchange(self, number: int, again: bool, letter: Letter) -> Letter:
+    def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, int]:
         ledger = self._ledger
         with self._changed:
             if frames := ledger.read(letter):
                 hub = self.uplink.hub
                 urgent = any(frame[0] != "message" for frame in frames)
-                (hub.call_urgently if urgent else hub.post)(self.uplink.receive, frames)
+                (hub.call_urgently if urgent else hub.post)(
+                    self._take, frames, ledger.received_bytes
+                )
             self._latest = max(self._latest, number)
             self._changed.notify_all()
             # The host may be waiting to hear that a large letter has arrived.
             if not again and sum(map(len, letter[2])) < WINDOW // 16:
                 self._changed.wait_for(partial(self._is_due, number), HEARTBEAT)
             self._unsent_bytes = 0
-            return ledger.write(again=again)
+            self._reported = self._taken
+            return ledger.write(again=again), self._taken
+
+    def _take(self, frames: list[Frame], bytes_in_all: int) -> None:
+        self._taken = bytes_in_all
+        if self._has_made_room():
+            with self._changed:
+                self._changed.notify_all()
+        self.uplink.receive(frames)
+
+    def _has_made_room(self) -> bool:
+        return self._taken - self._reported >= WINDOW // 4
 
     def _is_due(self, number: int) -> bool:
         ledger = self._ledger
-        return bool(ledger.unsent) or self._latest > number or ledger.acknowledged < self._awaited
+        has_news = bool(ledger.unsent) or self._has_made_room()
+        return has_news or self._latest > number or ledger.acknowledged < self._awaited
 
 
 def await_end(pid: int) -> None:

@@ -1,0 +1,58 @@
+"""python -m tests.runtime.mutants: undoes a fix in a copy of the runtime.
+
+The random programs must then fail, and by the check that is meant for that kind of fault.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+LEASE = ("exits.py", "    if cell.leased:\n        leases.end(cell)\n", "")
+# A lease that outlives its actor is seen at once, and so hides the harm that it would go on to do.
+BLIND = "import tests.runtime.promises as p; p.stray_deadlines = lambda hub: []; "
+MUTANTS = [
+    ("a lease outlives its actor", LEASE, "", "promises.stray_deadlines"),
+    ("that lease kills bystanders", LEASE, BLIND, "promises.harmed_bystanders"),
+    (
+        "a send is lost",
+        (
+            "turns.py",
+            "_, args, kwargs, request = mailbox.popleft()",
+            "_, args, kwargs, request = mailbox[0]; mailbox.popleft()",
+        ),
+        "",
+        "lost == []",
+    ),
+]
+
+
+def is_found(mutant):
+    name, (file, old, new), prelude, check = mutant
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(ROOT / "src" / "exeunt", package := Path(folder, "exeunt"))
+        source = (path := package / "_runtime" / file).read_text()
+        if source.count(old) != 1:
+            return f"FAIL {name}: the text of its fix must stand exactly once in {file}"
+        path.write_text(source.replace(old, new))
+        test = "tests/runtime/test_random_programs.py"
+        options = [test, "-x", "--tb=short", "-k", "placed_nodes", "-p", "no:cacheprovider"]
+        command = [sys.executable, "-c", f"{prelude}import pytest; pytest.main({options})"]
+        environment = os.environ | {"PYTHONPATH": folder, "EXEUNT_PLACED_PROGRAMS": "1000"}
+        ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    programs = ran.stdout.split("\nprogram ")
+    if check not in ran.stdout:
+        return f"FAIL {name}: no program failed on {check}"
+    return f"ok   {name}: found by program {programs[-1].split()[0]}"
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(2) as pool:
+        lines = list(pool.map(is_found, MUTANTS))
+    print(*lines, sep="\n")
+    sys.exit(any(line.startswith("FAIL") for line in lines))
