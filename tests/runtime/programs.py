@@ -58,7 +58,7 @@ class Program:
 
     def hear(self, event):
         known = self.known[self.system]
-        if isinstance(event, ActorStarted) and event.ref in self.acquired:
+        if isinstance(event, ActorStarted) and event.ref in self.refs:
             known += [event.ref] * (event.ref not in known)
 
     def pick(self, *choices):
@@ -74,7 +74,7 @@ class Program:
         return self.place(Probe.spec(None, partial(self.start, name), self.stop)).options(
             name=name,
             trap_exit=self.pick("orderly", True, False),
-            mailbox=self.pick(None, None, 1, 3),
+            mailbox=self.pick(None, None, 1, 1, 3),
             overflow=self.pick("refuse", "drop_oldest"),
             restart=self.pick("permanent", "transient", "temporary"),
             backoff=self.pick(None, None, Backoff(0.5, 2)),
@@ -86,11 +86,16 @@ class Program:
         ref = actor.ctx.ref
         self.refs.append(ref)
         self.known[actor.ctx.system].append(ref)
-        self.acquired[ref] += 1
-        self.holders[name] += 1
-        assert name is None or self.holders[name] == 1, "it runs beside its predecessor"
-        actor.ctx.on_release(lambda: (self.released.update([ref]), self.holders.subtract([name])))
+        assert name is None or not self.holders[name], "it runs beside its predecessor"
+        if self.pick(True, True, False):  # one that owns nothing takes another way out
+            self.acquired[ref] += 1
+            self.holders[name] += 1
+            actor.ctx.on_release(partial(self.release, ref, name))
         return self.act(actor) if self.pick(False, False, True) else None
+
+    def release(self, ref, name):
+        self.released[ref] += 1
+        self.holders[name] -= 1
 
     def stop(self, actor):
         self.stops[actor.ctx.ref] += 1
