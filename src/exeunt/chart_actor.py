@@ -94,6 +94,7 @@ class ChartActor(Actor):
             return self._refuse(error)  # type: ignore[return-value]
         return await self._committed(result)
 
+    @raises(TypeError)
     def snapshot(self) -> dict[str, Any]:
         """Has its `states`, `context` and `status`. Restored from it, children start afresh."""
         return self._instance.snapshot()
@@ -129,7 +130,11 @@ class ChartActor(Actor):
 
     async def _carry_out(self, effects: Sequence[Any], scope: Scope) -> None:
         self._errands.follow(self._instance)
-        await self._follow_children([e for e in effects if isinstance(e, SendTo)], scope)
+        letters: dict[str, list[SendTo]] = {}  # by their children's tokens
+        for effect in effects:
+            if isinstance(effect, SendTo):
+                letters.setdefault(effect.to, []).append(effect)
+        await self._follow_children(letters, scope)
         for effect in effects:
             if not isinstance(effect, SendTo):
                 await self._effect(effect, scope)
@@ -144,19 +149,19 @@ class ChartActor(Actor):
         if self._instance.status == "error":
             self.ctx.stop(Failure(self._instance.output))
 
-    async def _follow_children(self, letters: list[SendTo], scope: Scope) -> None:
+    async def _follow_children(self, letters: dict[str, list[SendTo]], scope: Scope) -> None:
         """A child that is left gets its last mail, and has settled before any other starts."""
         wanted = {i.token: i for i in self._instance.invocations if i.machine is not None}
         for token in [token for token in self._children if token not in wanted]:
             self._dismissed.add(child := self._children.pop(token))
-            _send(child, token, letters, scope)
+            _send(child, letters.get(token, ()), scope)
             await self._dismiss(child)
         self._stillborn &= wanted.keys()
         for token, invocation in wanted.items():
             if token not in self._children and token not in self._stillborn:
                 await self._spawn(invocation)
             if token in self._children:
-                _send(self._children[token], token, letters, scope)
+                _send(self._children[token], letters.get(token, ()), scope)
 
     async def _dismiss(self, child: Ref[ChartActor]) -> None:
         try:
@@ -205,10 +210,9 @@ class _Child(ChartActor):
         self._parent.tell(ChartActor.from_child, self.ctx.ref, (how, self._instance.output), scope)
 
 
-def _send(child: Ref[Any], token: str, letters: list[SendTo], scope: Scope) -> None:
+def _send(child: Ref[Any], letters: Sequence[SendTo], scope: Scope) -> None:
     for letter in letters:
-        if letter.to == token:
-            child.tell(_Child.deliver, letter, scope)
+        child.tell(_Child.deliver, letter, scope)
 
 
 def _describe(reason: ExitReason) -> dict[str, str]:

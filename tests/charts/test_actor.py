@@ -142,3 +142,12 @@ async def test_it_runs_in_a_process(system):
     ref = await system.spawn(spec)
     result = await ref.ask(ChartActor.fire, "LEAVE", scope=Scope({"tenant": 7}, timeout=60))
     assert list(result.trace) == [("exit", "a"), ("enter", "left")]
+
+
+async def test_a_snapshot_that_cannot_be_taken_fails_its_caller_and_not_the_actor(system):
+    context = {}
+    context["self"] = context
+    ref, _ = await run(system, a_to_b(), context=context)
+    with pytest.raises(TypeError, match="contains itself"):
+        await ref.ask(ChartActor.snapshot)
+    assert (await ref.ask(ChartActor.fire, "GO")).trace.outcome == "committed"

@@ -259,3 +259,72 @@ def test_results_and_errors_can_cross_to_another_process():
     assert list(error.trace) == [("exit", "a"), ("reducer", "inc"), ("action", "fail")]
     result = pickle.loads(pickle.dumps(instance.fire("OTHER", scope=Scope({"a": 1}, 60))))
     assert (result.trace.outcome, result.scope.values) == ("ignored", {"a": 1})
+
+
+async def is_paid(step):
+    return False
+
+
+class IsPaid:
+    async def __call__(self, step):
+        return False
+
+
+class Promise:
+    def __await__(self):
+        yield
+
+
+@pytest.mark.parametrize("callback", [lambda step: is_paid(step), IsPaid(), lambda step: Promise()])
+@pytest.mark.parametrize(
+    ("table", "config"),
+    [
+        ("guards", a_to_b(guard="it")),
+        ("guards", a_to_b(guard={"type": "not", "params": {"guard": "it"}})),
+        ("guards", chart(a={"on": {"GO": "b"}}, b={"always": {"guard": "it", "target": "a"}})),
+        ("reducers", a_to_b(actions="it")),
+        ("delays", chart(a={"on": {"GO": "b"}}, b={"after": {"it": "a"}})),
+        ("children", chart(a={"on": {"GO": "b"}}, b={"invoke": {"src": "it"}})),
+    ],
+)
+def test_an_awaitable_from_a_callback_fails_the_step(table, config, callback):
+    instance = build(config, **{table: {"it": callback}}).start()
+    with pytest.raises(StepFailed, match=r"'it' returned an awaitable.*Await it in a service"):
+        instance.fire("GO")
+    assert instance.states == ["a"]
+
+
+def test_an_awaitable_from_middleware_fails_the_step_and_is_closed():
+    def layer(step, proceed):
+        return coroutine if step.event.type == "GO" else proceed(step.scope)
+
+    coroutine = is_paid(None)
+    with pytest.raises(StepFailed, match="middleware 'layer' returned an awaitable"):
+        build(a_to_b(), middleware=[layer]).start().fire("GO")
+    assert coroutine.cr_frame is None
+
+
+def test_a_generator_from_a_guard_is_not_true():
+    instance = build(a_to_b(guard="it"), guards={"it": lambda step: (x for x in ())}).start()
+    with pytest.raises(StepFailed, match="returned a generator"):
+        instance.fire("GO")
+
+
+def test_an_action_cannot_be_async_but_its_effect_may_be_an_awaitable():
+    with pytest.raises(TypeError, match="is async"):
+        build(a_to_b(actions="it"), actions={"it": IsPaid()})
+    effect = Promise()
+    instance = build(a_to_b(actions="it"), actions={"it": lambda step: effect}).start()
+    assert instance.fire("GO").effects == [effect]
+
+
+def test_what_a_later_step_has_fired_is_dropped_if_it_fails():
+    def nest(step):
+        instance.fire(step.params)
+        if step.params == "LOST":
+            fail(step)
+
+    first = [{"type": "nest", "params": event} for event in ("BAD", "KEPT")]
+    on = {"GO": {"actions": first}, "BAD": {"actions": {"type": "nest", "params": "LOST"}}}
+    instance = build(chart(a={"on": on}), actions={"nest": nest}).start()
+    assert [later.trace.event for later in instance.fire("GO").later] == ["BAD", "KEPT"]

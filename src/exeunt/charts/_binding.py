@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from exeunt.charts import _shapes as shapes
+from exeunt.charts._copies import detach
 from exeunt.charts._errors import ChartError, hint, show
 from exeunt.charts._step import Raise, SendParent, SendTo, Step
 from exeunt.charts._tree import Call, Tree
-from exeunt.charts._values import detach
 
 Tables = dict[str, Mapping[str, Any]]
 
@@ -71,7 +71,9 @@ def check_callback(table: str, name: object, function: object) -> None:
         raise TypeError(f"{where} is {show(function)}. Give a function that takes a Step.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{where} is a generator, so it would never run. Return a list.")
-    if table != "services" and inspect.iscoroutinefunction(function):
+    # Whatever an action returns is an effect, so no step could tell that it was meant to run.
+    called = (function, type(function).__call__) if table == "actions" else (function,)
+    if table != "services" and any(map(inspect.iscoroutinefunction, called)):
         raise TypeError(f"{where} is async, but a step never waits. Use a service or an effect.")
 
 

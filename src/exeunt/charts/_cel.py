@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from exeunt.charts._copies import check_bounded, is_record
 from exeunt.charts._errors import ChartError, printable, show
 from exeunt.charts._step import Step
 from exeunt.charts._values import flatten
@@ -46,7 +47,8 @@ class _Expression:
     def __call__(self, step: Step[Any]) -> bool:
         scope = {"values": step.scope.values, "cancelled": step.scope.cancelled}
         data = {"context": step.context, "event": step.event._asdict(), "params": step.params}
-        result = self._program.eval(data=_convert({**data, "scope": scope}))
+        check_bounded(data := {**data, "scope": scope})
+        result = self._program.eval(data=_convert(data))
         # The library returns an error as a value, which would read as true.
         if result.type() != self._types.BOOL:
             raise ValueError(f"{self._text} gave {result.value()}")
@@ -58,7 +60,7 @@ class _Expression:
 
 def _convert(value: Any) -> Any:
     """One value that CEL has no type for would spoil all beside it, so its key is left out."""
-    if hasattr(type(value), "__dataclass_fields__"):
+    if is_record(value):
         value = flatten(value)
     if isinstance(value, Mapping):
         pairs = ((key, _convert(item)) for key, item in value.items())

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
 from collections.abc import Callable
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
+from exeunt.charts._copies import detach
 from exeunt.charts._errors import StepCancelled, StepError, StepFailed, show
 from exeunt.charts._scope import Scope
 from exeunt.charts._shapes import milliseconds
-from exeunt.charts._state import Standing, Wait
+from exeunt.charts._state import NO_WAITS, Rest, Standing, Wait, Waits
 from exeunt.charts._step import Delay, Event, Invocation, Raise, SendTo, Step
 from exeunt.charts._trace import Outcome, Result, Trace
 from exeunt.charts._tree import Call, Edge, Node
-from exeunt.charts._values import detach
 
 if TYPE_CHECKING:
     from exeunt.charts._machine import Machine
@@ -35,14 +35,14 @@ class Run:
     raised: deque[Event] | None = None
     mail: deque[tuple[SendTo | None, str | None]] | None = None  # for a token; None starts it
     departed: dict[str, Wait] | None = None  # children that were left, but may still have mail
+    # Its own copies of these parts of `rest`, each made when it is first changed.
+    _waits: Waits | None = None
+    _history: dict[Node, Any] | None = None
 
     def __init__(self, machine: Machine[Any], standing: Standing, event: Event, scope: Scope):
         self.machine = machine
         self.configuration, context, self.rest = standing
-        try:
-            self.context = detach(context)
-        except RecursionError:  # it contains itself
-            self.context = deepcopy(context)
+        self.context = detach(context)
         self.first = self.event = event
         self.scope = scope
         self.effects: list[Any] = []
@@ -50,6 +50,14 @@ class Run:
 
     def result(self) -> Result:
         return Result(self.first.type, self.outcome, self.effects, self.scope, self.log)
+
+    def own_waits(self) -> Waits:
+        """`rest.waits`, to be changed."""
+        if (waits := self.rest.waits) is not self._waits:
+            self._waits = waits = waits.copy()
+            status, output, history, _, serial, hosted = self.rest  # `_replace` is slow
+            self.rest = Rest(status, output, history, waits, serial, hosted)
+        return waits
 
     # Events.
 
@@ -63,7 +71,9 @@ class Run:
         if edges := self._select():
             self._microstep(edges)
         elif self.event.type.startswith("xstate.error.actor."):
-            self.rest = self.rest._replace(status="error", output=self.event.payload, waits=())
+            self.rest = self.rest._replace(
+                status="error", output=self.event.payload, waits=NO_WAITS
+            )
             self.outcome = "committed"
         if self.raised or self.configuration.eventless:
             self._settle()
@@ -103,16 +113,16 @@ class Run:
         offers = configuration.offers.get(name)
         if offers is None:
             offers = configuration.offer(name)
-        chosen: tuple[Edge, ...] = ()
+        chosen = []
         taken = -1
         for edges, first_descendant, index in offers:
             if taken < first_descendant:
                 for edge in edges:
                     if edge.guard is None or self._holds(edge.guard):
-                        chosen += (edge,)
+                        chosen.append(edge)
                         taken = index
                         break
-        return chosen
+        return tuple(chosen)
 
     def _select_eventless(self) -> tuple[Edge, ...]:
         chosen: dict[Edge, None] = {}
@@ -131,10 +141,12 @@ class Run:
                 return any(map(self._holds, guard.operands))
             if guard.name == "not":
                 return not self._holds(guard.operands[0])
-            return guard.params in self.configuration.active
+            return guard.params in self.configuration
         scope = self.scope
         try:
-            holds = bool(guard.function(Step(self.context, self.event, guard.params, scope)))
+            holds: bool = guard.function(Step(self.context, self.event, guard.params, scope))
+            if holds is not True and holds is not False:
+                holds = bool(ready(holds))
         except BaseException as error:
             raise self.stopped(guard, error) from error
         if scope._mortal:
@@ -161,6 +173,7 @@ class Run:
                 self.check(call)
             if call.kind == "reducer":
                 if not isinstance(value, type(self.context)):
+                    self._check_ready(call, value)
                     wanted = f"the new context, a {type(self.context).__name__}"
                     raise self.failed(f"{_name(call)} returned {show(value)}, not {wanted}.", call)
                 self.context = value
@@ -169,7 +182,10 @@ class Run:
             elif value is not None:
                 self.effects.append(value)
         if plan.remembers:
-            self.rest = self.rest._replace(history={**self.rest.history, **plan.remembers})
+            if self._history is None:
+                self._history = dict(self.rest.history)
+                self.rest = self.rest._replace(history=self._history)
+            self._history.update(plan.remembers)
         self.configuration, self.outcome = plan.target, "committed"
         return plan.changes
 
@@ -178,18 +194,25 @@ class Run:
             if isinstance(effect, Raise):
                 self._raise_event(effect.event, effect.payload)
             elif isinstance(effect, SendTo):
-                wait = self.invoked(effect.to)  # an entry action comes before its state's invoke
+                # An entry action comes before its state's invoke, so there may be none yet.
+                wait = self.rest.waits.invoked(effect.to)
                 self._post(effect, wait and wait.item.token)
             elif effect is not None:
                 self.effects.append(effect)
 
     def call(self, call: Call) -> Any:
         try:
-            value = call.function(Step(self.context, self.event, call.params, self.scope))
+            value = ready(call.function(Step(self.context, self.event, call.params, self.scope)))
         except BaseException as error:
             raise self.stopped(call, error) from error
         self.check(call)
         return value
+
+    def _check_ready(self, call: Call, value: object) -> None:
+        try:
+            ready(value)
+        except NotReady as error:
+            raise self.stopped(call, error) from error
 
     # The chores that plans name.
 
@@ -217,15 +240,15 @@ class Run:
             self._post(None, token)
 
     def _abandon(self, node: Node) -> None:
-        waits = self.rest.waits
+        left = self.own_waits().remove_all_of(node)
         if self.mail:
-            left = {wait.item.token: wait for wait in waits if wait.node is node}
-            self.departed = {**(self.departed or {}), **left}
-        self.rest = self.rest._replace(waits=tuple(w for w in waits if w.node is not node))
+            self.departed = self.departed or {}
+            self.departed.update((wait.item.token, wait) for wait in left)
 
     def _add(self, node: Node, item: Delay | Invocation) -> None:
-        rest = self.rest
-        self.rest = rest._replace(waits=(*rest.waits, Wait(node, item)), serial=rest.serial + 1)
+        self.own_waits().put(Wait(node, item))
+        status, output, history, waits, serial, hosted = self.rest
+        self.rest = Rest(status, output, history, waits, serial + 1, hosted)
 
     def _post(self, letter: SendTo | None, token: str | None) -> None:
         if self.mail is None:
@@ -242,9 +265,6 @@ class Run:
             raise self.failed(f"{_name(call)} returned {show(machine)}, not a Machine.")
         return Invocation(token, id, step, None, machine)
 
-    def invoked(self, id: str) -> Wait | None:
-        return next((wait for wait in self.rest.waits if getattr(wait.item, "id", "") == id), None)
-
     # Errors.
 
     def check(self, after: Call | None = None) -> None:
@@ -258,6 +278,8 @@ class Run:
         if call is not None and call.kind == "guard":
             self.log.append((call, "unknown"))
         raised = f"{_name(call)} raised {show(cause)}" if call and cause else None
+        if call and isinstance(cause, NotReady):
+            raised = f"{_name(call)} {cause}"
         if ending := self.scope._ending():
             where = f", and {raised}" if raised else f" during {_name(call)}" if call else ""
             why = f"its scope {'has expired' if ending == 'expired' else 'was cancelled'}{where}."
@@ -273,6 +295,22 @@ class Run:
         error = cls(f"{show(self.first.type)} changed nothing: {why}")
         error.trace = Trace(self.first.type, outcome, self.log, call)
         return error
+
+
+class NotReady(TypeError):
+    """A callback has returned work that is still to be done, in place of its answer."""
+
+
+def ready(value: Any) -> Any:
+    """Refuse an awaitable or a generator, which would read as true without having run."""
+    if inspect.isawaitable(value) or inspect.isasyncgen(value):
+        if inspect.iscoroutine(value):
+            value.close()
+        advice = "but a step never waits. Await it in a service, or before the event is fired"
+        raise NotReady(f"returned an awaitable, {show(value)}, {advice}")
+    if inspect.isgenerator(value):
+        raise NotReady("returned a generator, which would never run. Return the answer itself")
+    return value
 
 
 def _name(call: Call) -> str:

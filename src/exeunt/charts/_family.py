@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from exeunt.charts._engine import Run
+from exeunt.charts._engine import Run, ready
 from exeunt.charts._errors import StepError, show
 from exeunt.charts._scope import Scope, Unending
 from exeunt.charts._state import USUAL, Standing, Wait
@@ -71,7 +71,10 @@ def _through(middleware: Call, outer: Run, inward: Callable[[Scope], Run]) -> Ru
         return run.result()
 
     try:
-        middleware.function(Step(outer.context, outer.event, None, outer.scope), proceed)
+        step = Step(outer.context, outer.event, None, outer.scope)
+        returned = middleware.function(step, proceed)
+        if returned is not None and type(returned) is not Result:
+            ready(returned)
     except BaseException as error:
         if error not in outcomes:
             raise outer.stopped(middleware, error) from error
@@ -115,7 +118,7 @@ def _deliver(run: Run, letter: SendTo | None, token: str | None, inbox: Inbox) -
         if (wait := _find(run, token)) and wait.inner is None:
             _start_child(run, wait, inbox)
         return
-    wait = _find(run, token, even_if_left=True) if token else run.invoked(letter.to)
+    wait = _find(run, token, even_if_left=True) if token else run.rest.waits.invoked(letter.to)
     if wait is None or getattr(wait.item, "machine", None) is None:
         raise run.failed(f"no child machine is running under the id {show(letter.to)}.")
     if run.rest.hosted:
@@ -162,19 +165,21 @@ def _step_child(run: Run, wait: Wait, event: Event, work: Work, inbox: Inbox) ->
     if inner[2].status == "active" != (status := child.rest.status):
         inbox.append((Event(f"xstate.{status}.actor.{item.id}", child.rest.output), item.token))
     wait = wait._replace(inner=(child.configuration, child.context, child.rest))
-    waits = tuple(wait if other.item is item else other for other in run.rest.waits)
-    run.rest = run.rest._replace(waits=waits)
+    if run.rest.waits.get(item.token):
+        run.own_waits().put(wait)
     if run.departed and item.token in run.departed:
         run.departed[item.token] = wait
     return wait
 
 
 def _find(run: Run, token: str | None, *, even_if_left: bool = False) -> Wait | None:
-    waits = (*run.rest.waits, *(run.departed.values() if even_if_left and run.departed else ()))
-    return next((wait for wait in waits if wait.item.token == token), None)
+    wait = run.rest.waits.get(token)
+    if wait is None and even_if_left and run.departed and token:
+        return run.departed.get(token)
+    return wait
 
 
 def _drop(run: Run, token: str) -> bool:
-    waits = run.rest.waits
-    run.rest = run.rest._replace(waits=tuple(w for w in waits if w.item.token != token))
-    return len(run.rest.waits) < len(waits)
+    if wait := run.rest.waits.get(token):
+        run.own_waits().remove(wait)
+    return wait is not None

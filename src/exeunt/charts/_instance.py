@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 from exeunt.charts import _snapshot
+from exeunt.charts._copies import Unbounded
 from exeunt.charts._engine import MOST_MICROSTEPS, Run
 from exeunt.charts._errors import StepError
 from exeunt.charts._family import Work, conclude, perform
@@ -41,7 +43,8 @@ class Instance(Generic[C]):
         self.initial_effects = effects
         self._standing = standing
         self._lock = RLock()
-        self._queue: tuple[tuple[Event, Scope, Work], ...] | None = None  # None between steps
+        # What callbacks have fired. It is None between steps, and () until they fire any.
+        self._queue: deque[tuple[Event, Scope, Work]] | tuple[()] | None = None
 
     @property
     def states(self) -> list[str]:
@@ -76,11 +79,15 @@ class Instance(Generic[C]):
 
     def matches(self, state: str) -> bool:
         """Whether the state at this path, or `#id`, is active. It need not be a leaf."""
-        return self.machine._node(state) in self._standing[0].active
+        return self.machine._node(state) in self._standing[0]
 
     def snapshot(self) -> dict[str, Any]:
         """Plain data for `machine.restore`. It is JSON if the context and the payloads are."""
-        return _snapshot.take(self.machine, self._standing)
+        try:
+            return _snapshot.take(self.machine, self._standing)
+        except Unbounded as error:
+            why = f"The context or a payload cannot be stored in a snapshot. {error}"
+            raise TypeError(why) from None
 
     def fire(self, event: str, payload: Any = None, *, scope: Scope | None = None) -> Result | Any:
         """Take one step, or raise `StepError` and change nothing.
@@ -127,7 +134,8 @@ class Instance(Generic[C]):
     def _submit(self, event: Event, scope: Scope, work: Work) -> Result | None:
         with self._lock:
             if self._queue is not None:
-                self._queue += ((event, scope, work),)
+                self._queue = self._queue or deque()
+                self._queue.append((event, scope, work))
                 return None
             self._queue = ()
             try:
@@ -144,17 +152,18 @@ class Instance(Generic[C]):
         """The outer step has committed, so a later one's error must not be raised as its own."""
         later: list[Result | StepError] = []
         outer.later = later
-        while self._queue:
-            (event, scope, work), waiting = self._queue[0], self._queue[1:]
-            self._queue = waiting
-            if len(later) + len(waiting) >= MOST_MICROSTEPS:
+        while queue := self._queue:
+            event, scope, work = queue.popleft()
+            if len(later) + (waiting := len(queue)) >= MOST_MICROSTEPS:
                 why = f"callbacks have fired {MOST_MICROSTEPS:,} events, and the rest are dropped."
                 later.append(Run(self.machine, self._standing, event, scope).failed(why))
                 return
             try:
                 run = perform(self.machine, self._standing, event, scope, work)
             except StepError as error:
-                self._queue = waiting
+                self._queue = queue
+                while len(queue) > waiting:  # what the failed step has fired
+                    queue.pop()
                 later.append(error)
             else:
                 self._standing = (run.configuration, run.context, run.rest)

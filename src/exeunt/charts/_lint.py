@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from exeunt.charts._errors import ChartError, show
 from exeunt.charts._parse import parse
-from exeunt.charts._tree import Call, Edge, Node, Tree, matches
+from exeunt.charts._tree import Call, Edge, Node, Tree
 
 _DONE = "xstate.done.state."
 
@@ -50,9 +50,9 @@ def _shadowed(node: Node) -> Iterator[tuple[Edge, Edge]]:
         yield from ((edge, leaving) for edges in node.on.values() for edge in edges)
     elif node.kind == "compound":
         for event, edges in node.on.items():
-            takers = [_sure_taker(child, event) for child in node.children]
-            if all(takers) and takers[0] is not None:
-                yield from ((edge, takers[0]) for edge in edges)
+            takers = (_sure_taker(child, event) for child in node.children)
+            if (taker := next(takers)) and all(takers):
+                yield from ((edge, taker) for edge in edges)
 
 
 def _identity(guard: Call | None) -> object:
@@ -69,23 +69,25 @@ def _leaves(edge: Edge) -> bool:
 
 
 def _sure_taker(node: Node, event: str) -> Edge | None:
-    keys = [event] if event in node.on else [key for key in ("*",) if matches(key, event)]
-    return next((edge for key in keys for edge in node.on.get(key, ()) if not edge.guard), None)
+    edges = node.on.get(event if event in node.on else "*", ())
+    return next((edge for edge in edges if not edge.guard), None)
 
 
 def _reachable(tree: Tree, shadows: dict[Edge, Edge]) -> set[Node]:
     reached: set[Node] = set()
     targeted: set[Node] = set()
     pending = [[tree.root]]
+    unentered = {node: node.children for node in tree.nodes}  # regions, as far as by default
     while pending:
-        targets = pending.pop()
+        targets = set(pending.pop())
         on_the_way = {node for target in targets for node in target.lineage()}
         for node in on_the_way:
             if node in targets and node not in targeted:
                 targeted.add(node)
                 pending.append(node.children if node.kind == "parallel" else node.defaults)
             elif node.kind == "parallel":
-                pending += ([c] for c in node.children if c not in on_the_way and c not in targeted)
+                pending += ([c] for c in unentered[node] if c not in on_the_way)
+                unentered[node] = [c for c in unentered[node] if c in on_the_way]
             if node not in reached:
                 reached.add(node)
                 edges = (e for e in node.edges if not _is_on_done(e) or _can_finish(node))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, final
 
 from exeunt.charts import _binding, _paths, _snapshot, _text
+from exeunt.charts._copies import Unbounded, detach, unfold
 from exeunt.charts._engine import Run
 from exeunt.charts._errors import ChartError, hint, show
 from exeunt.charts._family import Work, perform
@@ -21,7 +22,7 @@ from exeunt.charts._step import Event, Step
 from exeunt.charts._trace import Result
 from exeunt.charts._tree import Call, Node
 from exeunt.charts._typed import State, translate
-from exeunt.charts._values import detach, flatten
+from exeunt.charts._values import flatten
 
 C = TypeVar("C")
 
@@ -65,9 +66,9 @@ class Machine(Generic[C]):
             config = _text.decode(config)
         self._tree = parse(config)
         try:
-            self._config: dict[str, Any] = detach(dict(config))
-        except RecursionError:
-            raise ChartError("The config is nested too deeply, or contains itself.") from None
+            self._config: dict[str, Any] = unfold(dict(config))
+        except Unbounded as error:
+            raise ChartError(f"The config cannot be copied. {error}") from None
         self._context = _checked(self._config.get("context") or {} if context is None else context)
         self._tables = tables
         self._middleware = []

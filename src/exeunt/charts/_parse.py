@@ -72,7 +72,8 @@ class _Parser:
         self._transitions(node, config)
         for name, child, here in _items(config, "states", place):
             name = shapes.name(name, here, "a state's name")
-            node.states[name] = self.state(child, name, node, here, depth + 1)
+            node.states[name] = inner = self.state(child, name, node, here, depth + 1)
+            (node.histories if inner.kind == "history" else node.children).append(inner)
         node.last = len(nodes) - 1
         if node.kind in ("compound", "parallel") and not node.children:
             raise ChartError(f"A {node.kind} state needs states. Add one.", at(place, "states"))
@@ -99,8 +100,11 @@ class _Parser:
         parent, place = history.parent, at(history.place, "target")
         assert parent is not None
         usual = parent.defaults or parent.children
-        history.defaults = self._targets(history, value, place) or usual
-        if not all(node in parent and node.kind != "history" for node in history.defaults):
+        targets = self._targets(history, value, place)
+        history.defaults = targets or usual
+        if not all(
+            node in parent and node.kind != "history" for node in targets or parent.defaults
+        ):
             raise ChartError("A history state needs an ordinary target inside its parent.", place)
 
     def _transitions(self, node: Node, config: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections import deque
 from copy import copy
 from typing import Any
 
+from exeunt.charts._copies import TOO_DEEP, Unbounded, check_bounded
 from exeunt.charts._errors import ChartError, StepError, show
 from exeunt.charts._instance import Instance
 from exeunt.charts._state import Standing
@@ -20,7 +21,7 @@ def search(start: Instance[Any], target: Node) -> list[str] | None:
     frontier: deque[tuple[Instance[Any], Any]] = deque([(start, None)])
     while frontier:
         instance, path = frontier.popleft()
-        if target in instance._standing[0].active:
+        if target in instance._standing[0]:
             return _unchain(path)
         for event in _events(instance._standing):
             after = copy(instance)
@@ -38,7 +39,7 @@ def search(start: Instance[Any], target: Node) -> list[str] | None:
 
 def _events(standing: Standing) -> dict[str, None]:
     """A wildcard is tried by a name that only it can match. The chart raises its own `onDone`."""
-    keys = (key for node in standing[0].nodes for key in node.on)
+    keys = (key for node in standing[0].nodes() for key in node.on)
     return {key.replace("*", "_"): None for key in keys if not key.startswith("xstate.done.state.")}
 
 
@@ -46,7 +47,13 @@ def _key(standing: Standing) -> object:
     configuration, context, rest = standing
     history = frozenset((node, tuple(nodes)) for node, nodes in rest.history.items())
     children = tuple(_key(wait.inner) for wait in rest.waits if wait.inner)
-    return configuration.active, repr(context), rest.status, history, children
+    try:
+        check_bounded(context)
+        text = repr(context)
+    except (Unbounded, RecursionError) as error:
+        why = error if isinstance(error, Unbounded) else TOO_DEEP
+        raise ChartError(f"The context cannot be compared with others. {why}") from None
+    return configuration.active, text, rest.status, history, children
 
 
 def _unchain(path: Any) -> list[str]:

@@ -5,11 +5,12 @@ None of that depends on the context, so it is worked out once, and kept with the
 
 from __future__ import annotations
 
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
-from exeunt.charts._tree import Call, Edge, Node, Tree
+from exeunt.charts._masks import Masks, below
+from exeunt.charts._tree import Call, Edge, Node, Tree, descriptors
 
 History: TypeAlias = Mapping[Node, Sequence[Node]]
 # The states that have transitions for an event, each after its descendants. With each go the index
@@ -19,28 +20,46 @@ Offers: TypeAlias = tuple[tuple[list[Edge], int, int], ...]
 _MOST_KEPT = 500  # offers or plans, in one configuration
 _MOST_CONFIGURATIONS = 5000
 
-_order = attrgetter("order")
-
 
 class Configuration:
-    """A set of active states."""
+    """A set of active states. Making one costs nothing for the states that have no `always`."""
 
-    __slots__ = ("active", "eventless", "nodes", "offers", "paths", "plans")
+    __slots__ = ("_masks", "_paths", "active", "eventless", "offers", "plans")
 
-    def __init__(self, active: frozenset[Node]) -> None:
+    def __init__(self, masks: Masks, active: int) -> None:
+        self._masks = masks
+        self._paths: list[str] | None = None
         self.active = active
-        self.nodes = sorted(active, key=_order)
-        leaves = [node for node in self.nodes if not node.states]
-        self.paths = sorted(leaf.path for leaf in leaves)
-        chains = ([edge for node in leaf.lineage() for edge in node.always] for leaf in leaves)
-        self.eventless = [chain for chain in chains if chain]
+        # Each leaf looks up its ancestors. Leaves that would find the same look once, as the first.
+        chains = {}
+        for node in masks.nodes(active & masks.with_always):
+            if leaves := active & masks.governed.get(node, 0):
+                first = (leaves & -leaves).bit_length()
+                chains[first] = [edge for above in node.lineage() for edge in above.always]
+        self.eventless = [chains[first] for first in sorted(chains)]
         self.offers: dict[str, Offers] = {}
         self.plans: dict[tuple[Edge, ...], Plan] = {}
 
+    def __contains__(self, node: Node) -> bool:
+        return bool(self.active >> node.order & 1)
+
+    def nodes(self) -> list[Node]:
+        return self._masks.nodes(self.active)
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the leaves, sorted."""
+        if self._paths is None:
+            leaves = self._masks.nodes(self.active & self._masks.leaves)
+            self._paths = sorted(leaf.path for leaf in leaves)
+        return self._paths
+
     def offer(self, event: str) -> Offers:
         found: list[tuple[list[Edge], int, int]] = []
-        for node in sorted(self.nodes, key=lambda node: (node.last, -node.order)):
-            if edges := node.candidates(event):
+        keys = descriptors(event)
+        nodes = self._masks.nodes(self.active & self._masks.listening(keys))
+        for node in sorted(nodes, key=lambda node: (node.last, -node.order)):
+            if edges := [edge for key in keys for edge in node.on.get(key, ())]:
                 first = len(found)
                 while first and found[first - 1][0][0].source in node:
                     first -= 1
@@ -80,36 +99,37 @@ class Plan:
 class Planner:
     def __init__(self, tree: Tree) -> None:
         self._root = tree.root
-        self._configurations: dict[frozenset[Node], Configuration] = {}
-        self.nowhere = self.configuration(())
+        self._masks = Masks(tree)
+        self._configurations: dict[int, Configuration] = {}
+        self.nowhere = self.configuration(0)
         self.start = (Edge(tree.root, "", "", None, [], True, [tree.root]),)
 
-    def configuration(self, nodes: Iterable[Node]) -> Configuration:
-        active, known = frozenset(nodes), self._configurations
+    def configuration(self, active: int) -> Configuration:
+        known = self._configurations
         if (found := known.get(active)) is None:
             if len(known) >= _MOST_CONFIGURATIONS:
                 for forgotten in list(known.values()):
                     forgotten.plans.clear()
                 known.clear()
-            found = known[active] = Configuration(active)
+            found = known[active] = Configuration(self._masks, active)
         return found
 
     def plan(self, source: Configuration, chosen: tuple[Edge, ...], history: History) -> Plan:
-        plan, way = Plan(), _Way(self._root, source, history)
-        edges = way.without_conflicts(chosen)
-        left = sorted({node for edge in edges for node in way.exits(edge)}, key=_order)[::-1]
-        for node in left:
+        masks = self._masks
+        plan, way = Plan(), _Way(self._root, masks, source.active, history)
+        edges, left = way.without_conflicts(chosen)
+        for node in reversed(masks.nodes(left)):
             plan.remembers |= way.memories(node)
             _leave(plan, node)
         for edge in edges:
             plan.call(edge.actions)
-        way.history = {**history, **plan.remembers}
-        active = set(source.active).difference(left)
+        way.history = ChainMap(plan.remembers, history)  # type: ignore[arg-type]
+        active = source.active & ~left
         for node, by_default in way.entries(edges):
-            active.add(node)
+            active |= 1 << node.order
             _enter(plan, node, by_default)
-            if node.kind == "final" and _complete(plan, node, active):
-                for last in sorted(active, key=_order, reverse=True):
+            if node.kind == "final" and _complete(plan, node, masks, active):
+                for last in reversed(masks.nodes(active)):
                     _leave(plan, last)
         plan.target = self.configuration(active)
         plan.changes |= active != source.active or bool(plan.remembers)
@@ -121,54 +141,76 @@ class Planner:
 class _Way:
     """The geometry of one microstep."""
 
-    def __init__(self, root: Node, source: Configuration, history: History) -> None:
+    def __init__(self, root: Node, masks: Masks, active: int, history: History) -> None:
         self._root = root
-        self._source = source
+        self._masks = masks
+        self._active = active
         self._domains: dict[Edge, Node | None] = {}
         self.history = history
         self.read_history = False
 
-    def without_conflicts(self, chosen: tuple[Edge, ...]) -> list[Edge]:
-        """Of two that leave the same state the earlier wins, unless the later is from within it."""
-        kept: dict[Edge, set[Node]] = {}
-        for edge in chosen:
-            exits = self.exits(edge)
-            rivals = [other for other in kept if not exits.isdisjoint(kept[other])]
-            if all(edge.source in rival.source for rival in rivals):
-                for rival in rivals:
-                    del kept[rival]
-                kept[edge] = exits
-        return list(kept)
+    def without_conflicts(self, chosen: tuple[Edge, ...]) -> tuple[list[Edge], int]:
+        """Of two that leave the same state the earlier wins, unless the later is from within it.
 
-    def exits(self, edge: Edge) -> set[Node]:
+        Returns the winners, and the states that they leave.
+        """
+        kept: dict[Edge, int] = {}  # no two of these leave the same state
+        by_source: dict[Node, list[Edge]] = defaultdict(list)
+        left = 0
+        for edge in chosen:
+            exits = self._exits(edge)
+            if exits & left:
+                above = (e for node in edge.source.lineage() for e in by_source[node])
+                beaten = [
+                    e for e in above if e.source is not edge.source and exits & kept.get(e, 0)
+                ]
+                spared = sum(kept[rival] for rival in beaten)
+                if exits & left & ~spared:
+                    continue
+                left &= ~spared
+                for rival in beaten:
+                    del kept[rival]
+            kept[edge] = exits
+            by_source[edge.source].append(edge)
+            left |= exits
+        return list(kept), left
+
+    def _exits(self, edge: Edge) -> int:
         if not edge.targets:
-            return set()
+            return 0
         domain = self._domain(edge)
-        return {node for node in self._source.nodes if domain is None or node in domain}
+        return self._active if domain is None else self._active & below(domain)
 
     def memories(self, node: Node) -> dict[Node, list[Node]]:
-        def remembered(history: Node) -> list[Node]:
-            below = [active for active in self._source.nodes if active in node]
-            return [a for a in below if (not a.states if history.deep else a.parent is node)]
-
-        return {h: remembered(h) for h in node.states.values() if h.kind == "history"}
+        if not node.histories:
+            return {}
+        inside = self._masks.nodes(self._active & below(node))
+        deep = [active for active in inside if not active.states]
+        shallow = [active for active in inside if active.parent is node]
+        return {history: deep if history.deep else shallow for history in node.histories}
 
     def entries(self, edges: list[Edge]) -> list[tuple[Node, bool]]:
         """The states to enter, each with whether it goes on to its `initial`."""
         entered: list[tuple[Node, bool]] = []
         for edge in (edge for edge in edges if edge.targets):
             domain = self._domain(edge)
-            wanted = {n for target in self._resolve(edge.targets) for n in target.lineage()}
+            wanted: dict[Node | None, set[Node]] = defaultdict(set)  # by their parents
+            self._want(edge.targets, wanted)
             stack = [domain or self._root]
             while stack:
                 node = stack.pop()
-                by_default = node.kind == "compound" and wanted.isdisjoint(node.states.values())
+                by_default = node.kind == "compound" and not wanted[node]
                 if by_default:
-                    wanted.update(n for t in self._resolve(node.defaults) for n in t.lineage())
-                stack += (c for c in node.children if node.kind == "parallel" or c in wanted)
+                    self._want(node.defaults, wanted)
+                stack += node.children if node.kind == "parallel" else wanted[node]
                 if node is not domain:
                     entered.append((node, by_default))
         return sorted(entered, key=lambda entry: entry[0].order)
+
+    def _want(self, targets: list[Node], wanted: dict[Node | None, set[Node]]) -> None:
+        for target in self._resolve(targets):
+            for node in target.lineage():
+                wanted[node.parent].add(node)
 
     def _domain(self, edge: Edge) -> Node | None:
         """The state within which all is left and entered anew. `None` if the root is, too."""
@@ -211,23 +253,15 @@ def _enter(plan: Plan, node: Node, by_default: bool) -> None:
         plan.call(node.initial_actions)
 
 
-def _complete(plan: Plan, final: Node, active: set[Node]) -> bool:
+def _complete(plan: Plan, final: Node, masks: Masks, active: int) -> bool:
     """Raise the done events that entering `final` brings. Returns whether the machine is done."""
     above = final.parent
     if above is not None and above.kind == "compound":
         plan.chore("raise_event", f"xstate.done.state.{above.id}", final.output)
         above = above.parent
-    while above is not None and above.kind == "parallel" and _is_done(above, active):
+    while above is not None and above.kind == "parallel" and masks.is_done(above, active):
         plan.chore("raise_event", f"xstate.done.state.{above.id}", None)
         above = above.parent
     if above is None:
         plan.chore("finish", final)
     return above is None
-
-
-def _is_done(node: Node, active: set[Node]) -> bool:
-    if node.kind == "compound":
-        return any(child.kind == "final" and child in active for child in node.children)
-    if node.kind == "parallel":
-        return all(_is_done(child, active) for child in node.children)
-    return node.kind == "final" and node in active

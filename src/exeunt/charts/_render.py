@@ -74,9 +74,10 @@ def _label(edge: Edge) -> str:
         label = f"after {delay.name}{'' if delay.params is None else ' ms'}"
     elif label.startswith("xstate.done.state."):
         label = "done"
-    for id, invoke in edge.source.invokes.items():
-        outcomes = {f"xstate.{word}.actor.{id}": word for word in ("done", "error")}
-        label = f"{invoke.name} {outcomes[label]}" if label in outcomes else label
+    for word in ("done", "error"):
+        id = edge.event.removeprefix(f"xstate.{word}.actor.")
+        if id != edge.event and id in edge.source.invokes:
+            label = f"{edge.source.invokes[id].name} {word}"
     label += f" [{_guard(edge.guard)}]" if edge.guard else ""
     return label + (f" / {', '.join(call.name for call in edge.actions)}" if edge.actions else "")
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
+from exeunt.charts._copies import check_bounded, detach
 from exeunt.charts._engine import Run
 from exeunt.charts._errors import ChartError, show
 from exeunt.charts._family import run_child
+from exeunt.charts._masks import mask_of
+from exeunt.charts._matching import Entry, identify, match_invokes, match_timers, no_longer_invoked
 from exeunt.charts._shapes import choice, milliseconds
-from exeunt.charts._state import USUAL, Rest, Standing, Status, Wait
+from exeunt.charts._state import NO_WAITS, USUAL, Rest, Standing, Status, Wait, Waits
 from exeunt.charts._step import Delay, Event, Invocation
 from exeunt.charts._tree import Node
-from exeunt.charts._values import detach, flatten, flatten_context, rebuild
+from exeunt.charts._values import flatten, flatten_context, rebuild
 
 if TYPE_CHECKING:
     from exeunt.charts._machine import Machine
@@ -35,18 +39,34 @@ def take(machine: Machine[Any], standing: Standing) -> dict[str, Any]:
     if rest is not USUAL:
         snapshot["output"], snapshot["serial"] = flatten(rest.output), rest.serial
         snapshot["history"] = {h.path: [n.path for n in ns] for h, ns in rest.history.items()}
-        snapshot["running"] = [_take_wait(wait) for wait in rest.waits]
+        busy = dict.fromkeys(wait.node for wait in rest.waits)
+        indexes = {event: index for node in busy for index, event in enumerate(node.delays)}
+        snapshot["running"] = [_take_wait(wait, indexes) for wait in rest.waits]
+        if over := [entry for node in busy for entry in _over(node, rest.waits)]:
+            snapshot["over"] = over
     return snapshot
 
 
-def _take_wait(wait: Wait) -> dict[str, Any]:
+def _over(node: Node, waits: Waits) -> Iterator[dict[str, Any]]:
+    """The delays and invokes of an active state that are not running."""
+    for event in node.delays:
+        if waits.timer(node, event) is None:
+            yield {"state": node.path, "after": event}
+    for id, call in node.invokes.items():
+        if waits.invoked(id) is None:
+            yield {"state": node.path, **identify(id, call)}
+
+
+def _take_wait(wait: Wait, indexes: dict[str, int]) -> dict[str, Any]:
     node, item, inner = wait
     saved: dict[str, Any] = {"token": item.token, "state": node.path}
     if isinstance(item, Delay):
-        index = list(node.delays).index(item.event)
+        index = indexes[item.event]
         return saved | {"after": item.event, "index": index, "milliseconds": item.milliseconds}
-    event = [item.step.event.type, flatten(item.step.event.payload)]
-    saved |= {"invoke": item.id, "event": event, "context": flatten_context(item.step.context)}
+    step = item._step
+    saved |= identify(item.id, node.invokes[item.id])
+    saved["event"] = [step.event.type, flatten(step.event.payload)]
+    saved["context"] = flatten_context(step.context)
     if inner is not None and item.machine is not None:
         saved["child"] = take(item.machine, inner)
     return saved
@@ -61,6 +81,7 @@ def restore(snapshot: Any, run: Run) -> None:
             f"The snapshot has format {snapshot['format']}. Upgrade Exeunt to read it."
         )
     try:
+        check_bounded(snapshot)
         _restore(snapshot, run)
     except ChartError:
         raise
@@ -78,38 +99,60 @@ def _restore(snapshot: Mapping[str, Any], run: Run) -> None:
         if len(active.intersection(node.states.values())) != wanted or node.kind == "history":
             where = show(node.path or node.id)
             raise ChartError(f"The snapshot's states do not fit what is now inside {where}.")
-    run.configuration = machine._planner.configuration(active)
-    waits = [_restore_wait(saved, run) for saved in snapshot.get("running", ())]
+    run.configuration = machine._planner.configuration(mask_of(active))
+    waits = _restore_waits(snapshot, run)
     history = {}
     for path, paths in snapshot.get("history", {}).items():
         if (node_of_history := machine._tree.find(path)) is not None:
-            history[node_of_history] = [_node(machine, path) for path in paths]
+            history[node_of_history] = _remembered([_node(machine, path) for path in paths])
     status = choice(snapshot["status"], "status", get_args(Status))
     output, serial = detach(snapshot.get("output")), int(snapshot.get("serial", 0))
     if status == "done" and output == snapshot["context"]:
         output = _context(machine, output)
-    rest = Rest(status, output, history, tuple(filter(None, waits)), serial, run.rest.hosted)
+    rest = Rest(status, output, history, waits, serial, run.rest.hosted)
     run.rest = USUAL if rest == USUAL else rest
     run.context, run.event = _context(machine, snapshot["context"]), RESTORE
 
 
-def _restore_wait(saved: Mapping[str, Any], run: Run) -> Wait | None:
-    node, token = _node(run.machine, saved["state"]), str(saved["token"])
-    if node not in run.configuration.active:
-        raise ValueError(f"{node.path!r} is not active")
+def _remembered(nodes: list[Node]) -> list[Node]:
+    """A history's states must still be such as can be active together."""
+    entered = {above for node in nodes for above in node.lineage()}
+    parents = [node.parent for node in entered if node.parent and node.parent.kind == "compound"]
+    if len(set(parents)) < len(parents) or any(node.kind == "history" for node in nodes):
+        paths = show([node.path for node in nodes])
+        raise ChartError(f"The snapshot's history has {paths}, which can no longer be entered.")
+    return nodes
+
+
+def _restore_waits(snapshot: Mapping[str, Any], run: Run) -> Waits:
+    running = snapshot.get("running", ())
+    stored: dict[Node, list[Entry]] = defaultdict(list)
+    for saved in (*running, *snapshot.get("over", ())):
+        if (node := _node(run.machine, saved["state"])) not in run.configuration:
+            raise ValueError(f"{node.path!r} is not active")
+        stored[node].append(saved)
+    names: dict[str, str] = {}  # the event or the id that each token has now
+    for node, entries in stored.items():
+        names |= match_timers(node, [entry for entry in entries if "after" in entry])
+        names |= match_invokes(node, [entry for entry in entries if "after" not in entry])
+    waits = Waits() if names else NO_WAITS
+    for saved in running:
+        if (token := str(saved["token"])) in names:
+            waits.put(_restore_wait(saved, token, names[token], run))
+    return waits
+
+
+def _restore_wait(saved: Entry, token: str, name: str, run: Run) -> Wait:
+    node = _node(run.machine, saved["state"])
     if "after" in saved:
-        # A delay that has been edited has another event. Its timer keeps the old length.
-        events = [saved["after"]] if saved["after"] in node.delays else []
-        events += list(node.delays)[saved["index"] :]
+        # The timer of a delay that has been edited keeps the old length.
         if (delay := milliseconds(saved["milliseconds"])) is None:
             raise ValueError("a timer has no length")
-        return Wait(node, Delay(token, events[0], delay)) if events else None
-    if (id := saved["invoke"]) not in node.invokes:
-        raise ChartError(
-            f"The snapshot has {show(id)} running, which the machine no longer invokes."
-        )
+        return Wait(node, Delay(token, name, delay))
     run.context, run.event = _context(run.machine, saved["context"]), Event(*detach(saved["event"]))
-    item = run.invocation(node.invokes[id], token, id)
+    item = run.invocation(node.invokes[name], token, name)
+    if "child" in saved and (item.machine is None or item.machine.id != saved["child"]["machine"]):
+        raise no_longer_invoked(saved)
     if item.machine is None or run.rest.hosted:
         return Wait(node, item)
     return Wait(node, item, _restore_child(saved.get("child"), item, run))

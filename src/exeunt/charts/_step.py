@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
+from exeunt.charts._copies import detach
 from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope
-from exeunt.charts._values import detach
 
 if TYPE_CHECKING:
     from exeunt.charts._machine import Machine

@@ -22,6 +22,7 @@ class Call:
     place: str = ""
     function: Any = None
     operands: tuple[Call, ...] = ()  # of a guard that is "and", "or" or "not"
+    digest: str | None = None  # of an invoke's input, once a snapshot has needed it
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +51,8 @@ class Node:
     order: int  # in the document
     last: int = 0  # the order of its last descendant
     states: dict[str, Node] = field(default_factory=dict)
+    children: list[Node] = field(default_factory=list)  # its states, less the history states
+    histories: list[Node] = field(default_factory=list)
     defaults: list[Node] = field(default_factory=list)  # its `initial`, or a history's `target`
     deep: bool = False
     output: Any = None
@@ -66,10 +69,6 @@ class Node:
         return self.order < other.order <= self.last
 
     @property
-    def children(self) -> list[Node]:
-        return [child for child in self.states.values() if child.kind != "history"]
-
-    @property
     def edges(self) -> list[Edge]:
         return [*(edge for edges in self.on.values() for edge in edges), *self.always]
 
@@ -79,12 +78,6 @@ class Node:
         while node is not None:
             yield node
             node = node.parent
-
-    def candidates(self, event: str) -> list[Edge]:
-        """The exact descriptor first, and then wildcards from the longest to the shortest."""
-        wildcards = [key for key in self.on if key != event and matches(key, event)]
-        keys = [event, *sorted(wildcards, key=len, reverse=True)]
-        return [edge for key in keys for edge in self.on.get(key, ())]
 
     def descend(self, keys: list[str]) -> Node | None:
         node: Node | None = self
@@ -113,10 +106,11 @@ class Tree:
         return self.ids[head].descend(rest) if head in self.ids else None
 
 
-def matches(descriptor: str, event: str) -> bool:
-    if descriptor.endswith(".*"):
-        return f"{event}.".startswith(descriptor[:-1])
-    return descriptor in (event, "*")
+def descriptors(event: str) -> list[str]:
+    """Those that match it: the exact one, and then wildcards from the longest to the shortest."""
+    words = event.split(".")
+    wildcards = (".".join([*words[:end], "*"]) for end in range(len(words), -1, -1))
+    return [event, *(key for key in wildcards if key != event)]
 
 
 def split(path: str) -> list[str]:

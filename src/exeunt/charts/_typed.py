@@ -79,7 +79,15 @@ _DATA = ("input", "output", "params")
 def translate(chart: State[Any], tables: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The config. Each function is added to its table, under its own name."""
 
+    converted: dict[tuple[int, str], tuple[Any, Any]] = {}  # each keeps its source's id in use
+
     def convert(value: Any, key: str) -> Any:
+        """Once for each part, however many places it stands in."""
+        if (id(value), key) not in converted:
+            converted[id(value), key] = value, convert_anew(value, key)
+        return converted[id(value), key][1]
+
+    def convert_anew(value: Any, key: str) -> Any:
         if isinstance(value, (State, Transition, Invoke)):
             given = ((f.name, getattr(value, f.name), f.default) for f in fields(value))
             return {
@@ -103,5 +111,8 @@ def translate(chart: State[Any], tables: dict[str, dict[str, Any]]) -> dict[str,
             raise ChartError(f"Two {table} have the name {name!r}. Rename one.")
         return name
 
-    config: dict[str, Any] = convert(chart, "")
+    try:
+        config: dict[str, Any] = convert(chart, "")
+    except RecursionError:
+        raise ChartError("The chart is nested too deeply, or contains itself.") from None
     return config

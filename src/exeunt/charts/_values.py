@@ -1,56 +1,49 @@
-"""Copies of a context: for a step to work on, and for a snapshot."""
+"""A context as plain data for a snapshot, and back."""
 
 from __future__ import annotations
 
-from collections import deque
-from copy import copy, deepcopy
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
-_ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
-all_atoms = _ATOMS.issuperset
+from exeunt.charts._copies import (
+    TOO_DEEP,
+    Unbounded,
+    check_bounded,
+    detach,
+    field_names,
+    is_record,
+    unfold,
+)
 
 
-def detach(value: Any) -> Any:
-    """A copy that shares no container or dataclass with `value`. Other objects are shared."""
-    kind: Any = type(value)
-    if kind is dict:
-        if all_atoms(map(type, value.values())):
-            return value.copy()
-        return {key: detach(item) for key, item in value.items()}
-    if kind in _ATOMS:
-        return value
-    if kind is list or kind is tuple:
-        return kind(value if all_atoms(map(type, value)) else map(detach, value))
-    if _is_record(value):
-        twin = copy(value)
-        for name in _names(kind):
-            object.__setattr__(twin, name, detach(getattr(value, name)))
-        return twin
-    return deepcopy(value) if isinstance(value, (dict, list, set, deque, bytearray)) else value
+def flatten(value: Any) -> Any:
+    """A copy in which a dataclass is a dict. Within one, `rebuild` can restore more than JSON's."""
+    if not is_record(value):
+        return unfold(value)
+    check_bounded(value)
+    try:
+        return _flatten_typed(value)
+    except RecursionError:
+        raise Unbounded(TOO_DEEP) from None
 
 
-def flatten(value: Any, *, typed: bool = False) -> Any:
-    """A copy in which dataclasses are dicts. Within one, `rebuild` can restore more than JSON's."""
-    if _is_record(value):
-        kind: Any = type(value)
-        return {name: flatten(getattr(value, name), typed=True) for name in _names(kind)}
-    if not typed:
-        return detach(value)
+def _flatten_typed(value: Any) -> Any:
+    if is_record(value):
+        return {name: _flatten_typed(getattr(value, name)) for name in field_names(value.__class__)}
     if isinstance(value, dict):
-        return {key: flatten(item, typed=True) for key, item in value.items()}
+        return {key: _flatten_typed(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return [flatten(item, typed=True) for item in value]
-    return value.value if isinstance(value, Enum) else detach(value)
+        return [_flatten_typed(item) for item in value]
+    return value.value if isinstance(value, Enum) else unfold(value)
 
 
 def flatten_context(context: Any) -> Any:
     """`flatten`, but only what `rebuild` can bring back."""
     flat = flatten(context)
-    if _is_record(context):
+    if is_record(context):
         try:
             whole = _same(rebuild(type(context), flat), context)
         except Exception as error:
@@ -67,8 +60,8 @@ def _same(a: Any, b: Any) -> bool:
     kind: Any = a.__class__
     if type(a) is not type(b):
         return False
-    if _is_record(a):
-        return all(_same(getattr(a, name), getattr(b, name)) for name in _names(kind))
+    if is_record(a):
+        return all(_same(getattr(a, name), getattr(b, name)) for name in field_names(kind))
     if kind is dict:
         return bool(a.keys() == b.keys()) and all(_same(a[key], b[key]) for key in a)
     if kind is list or kind is tuple:
@@ -103,15 +96,6 @@ def _rebuild_record(cls: Any, value: dict[str, Any]) -> Any:
     for name, part in parts.items():  # again, since `__post_init__` has had its effect already
         object.__setattr__(record, name, part)
     return record
-
-
-def _is_record(value: object) -> bool:
-    return hasattr(type(value), "__dataclass_fields__")
-
-
-@cache
-def _names(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(cls))
 
 
 @cache

@@ -1,0 +1,173 @@
+"""Copies of nested data, in a time that is bounded whatever its shape.
+
+A copy is unfolded, as JSON's would be: a part that stands in two places becomes two parts. That
+cannot be done for a value that contains itself, is too deep, or is like `v = [v, v]` forty times.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection
+from copy import copy, deepcopy
+from dataclasses import fields
+from functools import cache
+from types import MappingProxyType, NoneType
+from typing import Any
+
+MOST_REPEATED = 10_000_000  # items that unfolding may add
+TOO_DEEP = "It is nested too deeply. Flatten it, or keep it outside the chart."
+
+_CONTAINER = 10  # what a container costs to copy, in items
+_FEW_REPEATED = 10_000  # up to here, copying is quicker than measuring first
+_ATOMS = frozenset({NoneType, bool, int, float, str, bytes})
+_MUTABLE = (dict, list, set, deque, bytearray)
+_all_atoms = _ATOMS.issuperset
+
+
+class Unbounded(TypeError):
+    """A value cannot be unfolded."""
+
+
+class _Repeats(Exception):
+    pass
+
+
+def detach(value: Any) -> Any:
+    """A copy that shares no container or dataclass with `value`. Other objects are shared.
+
+    One that cannot be unfolded keeps its shape, so that no context can wedge its instance.
+    """
+    if type(value) is dict and _all_atoms(map(type, value.values())):
+        return value.copy()
+    try:
+        return unfold(value)
+    except TypeError:  # `Unbounded`, or what `deepcopy` refuses
+        return _with_same_shape(value)
+
+
+def unfold(value: Any) -> Any:
+    """`detach`, but it raises `Unbounded` where that would keep the shape."""
+    if type(value) in _ATOMS:
+        return value
+    try:
+        try:
+            return _unfold(value, {0: _FEW_REPEATED})
+        except _Repeats:
+            check_bounded(value)
+            return _unfold(value, None)
+    except RecursionError:
+        check_bounded(value)
+        raise Unbounded(TOO_DEEP) from None
+
+
+def check_bounded(value: Any) -> None:
+    """Raise `Unbounded` unless a walk of all of `value` ends soon. It visits each part once."""
+    sizes: dict[int, int | None] = {}  # unfolded; None while a part's own parts are measured
+    alive, distinct = [], 0  # a mapping may make its values as it is read, and ids are reused
+    pending: list[tuple[Any, list[Any] | None, int]] = [(value, None, 0)]
+    while pending:
+        part, inner, size = pending.pop()
+        if inner is not None:
+            sizes[id(part)] = min(size + sum(sizes[id(item)] or 0 for item in inner), 2**62)
+        elif id(part) not in sizes:
+            items = _parts(part)
+            inner = [item for item in items if type(item) not in _ATOMS]
+            size = _CONTAINER + len(items) if items else 0
+            sizes[id(part)], distinct = None, distinct + size
+            alive.append(part)
+            pending.append((part, inner, size))
+            pending += ((item, None, 0) for item in inner)
+        elif sizes[id(part)] is None:
+            raise Unbounded("It contains itself. Refer to that part by a key instead.")
+    if (sizes[id(value)] or 0) - distinct > MOST_REPEATED:
+        raise Unbounded(
+            f"It repeats its parts so often that writing it out would add over {MOST_REPEATED:,} "
+            "items. Keep each part once, and refer to it by a key."
+        )
+
+
+def is_record(value: object) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+@cache
+def field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(cls))
+
+
+def _unfold(value: Any, seen: dict[int, int] | None) -> Any:
+    """`seen` has the ids of the parts so far, and under 0 how many more items may be repeated."""
+    kind: Any = type(value)
+    if seen is not None:
+        if (key := id(value)) not in seen:
+            seen[key] = 0
+        else:
+            seen[0] -= _CONTAINER + len(_parts(value))
+            if seen[0] < 0:
+                raise _Repeats
+    if kind is dict:
+        twin = value.copy()
+        for key, item in value.items():
+            if type(item) not in _ATOMS:
+                twin[key] = _unfold(item, seen)
+        return twin
+    if kind is list or kind is tuple:
+        if _all_atoms(map(type, value)):
+            return kind(value)
+        return kind([item if type(item) in _ATOMS else _unfold(item, seen) for item in value])
+    if is_record(value):
+        twin = copy(value)
+        for name in field_names(kind):
+            if type(item := getattr(value, name)) not in _ATOMS:
+                object.__setattr__(twin, name, _unfold(item, seen))
+        return twin
+    if not isinstance(value, _MUTABLE):
+        return value
+    check_bounded(value)  # `deepcopy` keeps the shape, which would hide it from a later walk
+    return deepcopy(value)
+
+
+def _parts(value: Any) -> Collection[Any]:
+    if isinstance(value, (list, tuple, set, frozenset, deque, bytearray)):
+        return value
+    if is_record(value):
+        return [getattr(value, name) for name in field_names(value.__class__)]
+    return value.values() if isinstance(value, (dict, MappingProxyType)) else ()
+
+
+def _with_same_shape(value: Any) -> Any:
+    """Each part is copied once, and nothing recurses."""
+    twins: dict[int, Any] = {}
+    mutable, pending = [], [value]
+    while pending:
+        if id(part := pending.pop()) in twins:
+            continue
+        if type(part) is tuple:
+            twins[id(part)] = None  # made once its items have their twins
+        elif (is_record(part) or isinstance(part, _MUTABLE)) and (twin := copy(part)) is not part:
+            twins[id(part)] = twin
+            mutable.append(part)
+        else:
+            continue
+        pending += _parts(part)
+
+    def twin_of(part: Any) -> Any:
+        unmade = [part]
+        while unmade:
+            if twins.get(id(last := unmade.pop()), True) is None:
+                if first := [item for item in last if twins.get(id(item), True) is None]:
+                    unmade += (last, *first)
+                else:
+                    twins[id(last)] = tuple(twins.get(id(item), item) for item in last)
+        return twins.get(id(part), part)
+
+    for part in mutable:
+        twin = twins[id(part)]
+        if is_record(part):
+            for name in field_names(part.__class__):
+                object.__setattr__(twin, name, twin_of(getattr(part, name)))
+        elif isinstance(part, (dict, list, deque)):
+            for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+                if id(item) in twins:
+                    twin[key] = twin_of(item)
+    return twin_of(value)
