@@ -7,10 +7,11 @@ import threading
 import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Sum
+from opentelemetry.sdk.trace import SynchronousMultiSpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from exeunt import AskTimeout, OnProcess, OnThread, Supervisor, System
 from exeunt.otel import instrument
@@ -118,3 +119,81 @@ async def test_metrics_count_mailboxes_restarts_and_exits_by_reason(otel):
     assert otel.points("exeunt.restarts")["Probe", "Panic"].value == 1
     with pytest.raises(RuntimeError, match="running or instrumented"):
         instrument(system)
+
+
+class Wrapper(trace.TracerProvider):
+    """As Logfire's, neither it nor its tracers are the SDK's."""
+
+    def __init__(self, provider, wrap):
+        self.provider, self.wrap = provider, wrap
+
+    def get_tracer(self, *arguments, **options):
+        return self.wrap(self.provider.get_tracer(*arguments, **options))
+
+
+class Holding(trace.NoOpTracer):
+    def __init__(self, inner):
+        self._inner = inner
+
+    def start_span(self, *arguments, **options):
+        return self._inner.start_span(*arguments, **options)
+
+
+def opaque(inner):
+    class Opaque(trace.NoOpTracer):
+        start_span = staticmethod(inner.start_span)
+
+    return Opaque()
+
+
+async def spans_of_a_worker(otel, provider):
+    def work(self):
+        tracer = trace.get_tracer("app")
+        with tracer.start_as_current_span("outer"), tracer.start_as_current_span("inner") as span:
+            span.add_event("seen", {"n": 1})
+
+    async with instrument(System(), tracer_provider=provider) as system:
+        ref = await system.spawn(Probe.spec().options(placement=OnProcess()))
+        await ref.ask(Probe.do, work)
+        assert await ref.ask(Probe.note, 1) == 1
+    return {span.name: span for span in otel.spans.get_finished_spans()}
+
+
+@pytest.mark.parametrize("wrap", [Holding, lambda inner: Holding(Holding(inner)), opaque])
+async def test_a_workers_spans_arrive_through_a_wrapped_provider(otel, wrap):
+    spans = await spans_of_a_worker(otel, Wrapper(otel.provider, wrap))
+    request, outer, inner = (spans[name] for name in ("Probe.do", "outer", "inner"))
+    assert request.kind is trace.SpanKind.SERVER and outer.parent.span_id == request.context.span_id
+    assert inner.context.trace_id == request.context.trace_id
+    assert (inner.instrumentation_scope.name, inner.events[0].attributes) == ("app", {"n": 1})
+    assert wrap is opaque or inner.parent.span_id == outer.context.span_id
+
+
+async def test_a_worker_has_the_sampler_of_a_wrapped_provider(otel):
+    def sampler(self):
+        return trace.get_tracer_provider().sampler.get_description()
+
+    provider = Wrapper(TracerProvider(ALWAYS_OFF), Holding)
+    async with instrument(System(), tracer_provider=provider) as system:
+        ref = await system.spawn(Probe.spec().options(placement=OnProcess()))
+        assert await ref.ask(Probe.do, sampler) == ALWAYS_OFF.get_description()
+
+
+async def test_a_span_processor_that_raises_ends_no_actor(otel, caplog):
+    class Broken(SynchronousMultiSpanProcessor):
+        """As in SDKs that pass on what a processor raises."""
+
+        def on_end(self, span):
+            otel.spans.export([span])
+            raise OSError("no collector")
+
+    assert "inner" in await spans_of_a_worker(otel, TracerProvider(active_span_processor=Broken()))
+    assert "failed on a worker's span" in caplog.text and "on a request's span" in caplog.text
+
+
+async def test_the_size_of_mailboxes_is_an_up_down_counter(otel):
+    async with otel.system as system:
+        await system.spawn(Probe.spec())
+        [resource] = otel.reader.get_metrics_data().resource_metrics
+    [size] = [m.data for m in resource.scope_metrics[0].metrics if m.name == "exeunt.mailbox.size"]
+    assert isinstance(size, Sum) and not size.is_monotonic

@@ -1,12 +1,15 @@
 import asyncio
 from collections import Counter
+from contextlib import ExitStack, suppress
+from functools import partial
 from random import Random
 
 import pytest
 
-from exeunt import Failure, Killed, OnProcess, OnThread, Panic, Shutdown, StartError
+from exeunt import Failure, Killed, OnProcess, OnThread, Panic, Shutdown, StartError, System
 from exeunt.sessions import NoSession, SessionEnded, SessionRefused, Sessions
-from exeunt.testing import idle
+from exeunt.testing import idle, virtual_loop
+from tests.counting import lines_run
 from tests.probe import Boom, Probe, block, explode, forever, link, now, pending, probe, stopped
 
 
@@ -137,3 +140,53 @@ async def test_five_thousand_sessions_give_five_thousand_cleanups(system, events
 def test_bad_use_is_refused(options):
     with pytest.raises((TypeError, ValueError), match=r"Give|Write"):
         Sessions(None, **{"spec": Probe.spec(), **options})
+
+
+@pytest.mark.parametrize("where", ["on_stop", "a release", "a child"])
+async def test_one_that_is_stuck_holds_up_no_close_and_ends_no_other(system, events, where):
+    async def resist(*_):
+        while not free.is_set():
+            with suppress(asyncio.CancelledError):
+                await free.wait()
+
+    async def stick(self):
+        if where == "a release":
+            self.ctx.on_release(resist)
+        elif where == "a child":
+            await self.ctx.spawn(Probe.spec(None, None, resist))
+        else:
+            stuck.add(self.ctx.ref)
+
+    async def stop(self):
+        if self.ctx.ref in stuck:
+            await resist()
+
+    free, stuck = asyncio.Event(), set()
+    events.expect_panic(TimeoutError)
+    async with Sessions(system, Probe.spec(None, None, stop)) as sessions:
+        bad, other = await sessions.open(), await sessions.open()
+        await ref_of(sessions, bad).ask(Probe.wait, stick)
+        try:
+            async with asyncio.timeout(600):
+                await sessions.close(bad)
+                await asyncio.sleep(60)
+                assert await ref_of(sessions, other).ask(Probe.note, 1) == 1
+                await sessions.shutdown()
+            assert {event.id for event in events.of(SessionEnded)} == {bad, other}
+        finally:
+            free.set()
+
+
+def test_four_times_the_sessions_is_four_times_the_work():
+    async def live(count):
+        async with System() as system, Sessions(system, Probe.spec(), idle=1) as sessions:
+            ids = await asyncio.gather(*(sessions.open() for _ in range(3 * count)))
+            await asyncio.gather(*map(sessions.close, ids[:count]))
+            with ExitStack() as uses:
+                for id in ids[-count:]:
+                    uses.enter_context(sessions.use(id))
+                await asyncio.sleep(2)
+
+    with asyncio.Runner(loop_factory=virtual_loop) as runner:
+        few, many = (lines_run(partial(runner.run, live(count))) for count in (40, 160))
+    assert many < 4.4 * few

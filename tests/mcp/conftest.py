@@ -17,10 +17,11 @@ ROOT = Path(__file__).parents[2]
 
 
 class Served:
-    def __init__(self, folder, **options):
+    def __init__(self, folder, *, under=(), **options):
         self.log, self.errors = folder / "log", folder / "errors"
         self.log.touch()
         self.command = [
+            *under,
             sys.executable,
             "-m",
             "tests.mcp.served",
@@ -39,9 +40,17 @@ class Served:
     def stop(self):
         self.process.terminate()
         try:
-            self.process.wait(10)
+            self.process.wait(60)
         finally:
             self.process.kill()
+
+    def send(self, *requests):
+        """Over stdio."""
+        self.process.stdin.writelines(f"{json.dumps(request)}\n".encode() for request in requests)
+        self.process.stdin.flush()
+
+    async def status(self):
+        return await asyncio.to_thread(self.process.wait, 60)
 
     @asynccontextmanager
     async def client(self, mode="legacy", token=None):
@@ -54,7 +63,7 @@ class Served:
     def http(self, token=None):
         headers = {"Accept": "application/json, text/event-stream"}
         headers |= {"Authorization": f"Bearer {token}"} if token else {}
-        return httpx2.AsyncClient(headers=headers, trust_env=False, timeout=30)
+        return httpx2.AsyncClient(headers=headers, trust_env=False, timeout=None)
 
     def entries(self):
         return [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
@@ -68,7 +77,7 @@ class Served:
 
     async def terminate(self):
         self.process.terminate()
-        assert await asyncio.to_thread(self.process.wait, 10) == -signal.SIGTERM
+        assert await self.status() == -signal.SIGTERM
 
 
 @pytest.fixture

@@ -3,12 +3,16 @@
 import asyncio
 import itertools
 import json
+import multiprocessing
+import os
 import signal
 import socket
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
+import anyio
 import uvicorn
 from mcp.server import MCPServer
 from mcp.server.auth.provider import AccessToken
@@ -28,12 +32,13 @@ def write(log, *entry):
 class Tally(Actor):
     ask_timeout = None
 
-    def __init__(self, log, delay):
-        self.log, self.delay, self.count = log, delay, 0
+    def __init__(self, log, held):
+        self.log, self.held, self.count = log, held, 0
 
     async def on_start(self):
         write(self.log, "started")
-        await asyncio.sleep(self.delay)
+        while self.held and '"go on"' not in Path(self.log).read_text():
+            await asyncio.sleep(0.01)
         self.ctx.on_release(lambda: write(self.log, "released"))
 
     def on_stop(self, reason):
@@ -72,7 +77,14 @@ class Events(EventStore):
         return stream_id
 
 
-def make_host(log, *, auth=False, placed=False, events=False, delay=0, late=None, **options):
+def handlers(_=None):
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    return [str(getattr(signal.getsignal(number), "__module__", None)) for number in numbers]
+
+
+def make_host(
+    log, *, auth=False, placed=False, events=False, held=False, late=None, patience=None, **options
+):
     @asynccontextmanager
     async def lifespan(server):
         try:
@@ -85,8 +97,8 @@ def make_host(log, *, auth=False, placed=False, events=False, delay=0, late=None
     settings = AuthSettings(issuer_url="http://127.0.0.1", resource_server_url=None)
     guarded = {"auth": settings, "token_verifier": Tokens()} if auth else {}
     server = MCPServer("test", lifespan=lifespan, log_level="ERROR", **guarded)
-    spec = Tally.spec(log, delay).options(
-        shutdown_timeout=0.5, placement=OnProcess() if placed else None
+    spec = Tally.spec(log, held).options(
+        shutdown_timeout=patience, start_timeout=None, placement=OnProcess() if placed else None
     )
     host = Host(server, spec, event_store=Events() if events else None, **options)
 
@@ -118,12 +130,47 @@ def make_host(log, *, auth=False, placed=False, events=False, delay=0, late=None
             raise
 
     @server.tool()
+    async def pass_time(seconds: float) -> str:
+        Skipping.skipped += seconds
+        await asyncio.sleep(0.001)  # which comes after every timer that is now due
+        return "passed"
+
+    @server.tool()
     def block() -> None:
         write(log, "waiting")
         threading.Event().wait()
 
     @server.tool()
+    async def resist() -> None:
+        write(log, "waiting")
+        with anyio.CancelScope(shield=True):
+            while True:
+                with suppress(asyncio.CancelledError):
+                    await asyncio.Event().wait()
+
+    @server.tool()
+    def flood() -> str:
+        write(log, "waiting")
+        return "x" * 1_000_000
+
+    @server.tool()
+    def fork() -> str:
+        """Leaving the block sends SIGTERM to a worker that is busy, and waits for it."""
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.apply_async(signal.pause)
+            return " ".join(pool.apply(handlers))
+
+    @server.tool()
+    def fork_plainly() -> int:
+        if (pid := os.fork()) == 0:
+            os._exit(sum("exeunt" in module for module in handlers()))
+        return os.waitpid(pid, 0)[1]
+
+    @server.tool()
     async def throw(what: str) -> None:
+        if what == "exit in a group":
+            async with anyio.create_task_group() as group:
+                group.start_soon(throw, "exit")
         if what == "exit in a task":
             await asyncio.gather(throw("exit"))
         errors = {
@@ -145,6 +192,15 @@ def make_host(log, *, auth=False, placed=False, events=False, delay=0, late=None
     return host, server
 
 
+class Skipping(asyncio.SelectorEventLoop):
+    """Its clock can be put forward, so that no test races a short expiry."""
+
+    skipped = 0
+
+    def time(self):
+        return super().time() + self.skipped
+
+
 def main(log, *, way="uvicorn", **options):
     host, server = make_host(log, **options)
     if way in ("stdio", "sdk"):
@@ -157,7 +213,12 @@ def main(log, *, way="uvicorn", **options):
         app.mount("/inner", host.app)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         print(listener.getsockname()[1], flush=True)
-        return uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
+        config = uvicorn.Config(app, log_level="error", timeout_keep_alive=10**6)
+        factory = Skipping if "idle" in options or way == "eager" else config.get_loop_factory()
+        with asyncio.Runner(loop_factory=factory) as runner:
+            if way == "eager":
+                runner.get_loop().set_task_factory(asyncio.eager_task_factory)
+            return runner.run(uvicorn.Server(config).serve([listener]))
 
 
 if __name__ == "__main__":

@@ -10,12 +10,16 @@ from mcp.server import MCPServer
 
 from exeunt.mcp import Host
 from tests.mcp.conftest import ROOT
+from tests.mcp.served import write
 from tests.placement.machine import is_running
 from tests.probe import Probe
 
 MODERN = "2026-07-28"
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}}
 HELLO["clientInfo"] = {"name": "test", "version": "1"}
+EAGER = pytest.param(
+    "eager", marks=pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
+)
 
 
 def rpc(method, params=None):
@@ -44,9 +48,9 @@ def cleanup(reason):
     return ["stopped", "released", f"ended {reason}"]
 
 
-@pytest.mark.parametrize("options", [{}, {"way": "fastapi"}, {"placed": True}], ids=str)
-async def test_each_client_has_its_own_session_until_it_closes(serve, options):
-    served = serve(**options)
+@pytest.mark.parametrize("way", ["uvicorn", "fastapi", "placed", EAGER])
+async def test_each_client_has_its_own_session_until_it_closes(serve, way):
+    served = serve(way=way, placed=way == "placed")
     async with served.client() as first, served.client() as second:
         counts = [await call(c, "ask", what="add") for c in (first, first, second)]
         assert [*counts, await call(second, "ask_from_thread")] == ["1", "2", "1", "2"]
@@ -55,29 +59,42 @@ async def test_each_client_has_its_own_session_until_it_closes(serve, options):
 
 
 async def test_a_silent_client_with_an_open_stream_expires_but_not_during_a_call(serve):
-    served = serve(idle=0.5)
+    served = serve(idle=1000)
     async with served.client() as client:
-        assert await call(client, "wait", seconds=1) == "waited"
+        assert await call(client, "pass_time", seconds=2000) == "passed"
+        async with served.client(MODERN) as other:
+            assert await call(other, "pass_time", seconds=0) == "passed"
+            assert served.story() == ["started"]
+            await call(other, "pass_time", seconds=1001)
         await served.until("ended")
         assert (await call(client, "ask", what="add")).startswith("error")
-    assert served.story() == ["started", "waiting", *cleanup("Shutdown('expired')")]
+    assert served.story() == ["started", *cleanup("Shutdown('expired')")]
 
 
-async def test_a_crash_ends_one_session_and_a_failing_tool_none(serve):
-    served = serve()
+@pytest.mark.parametrize("way", ["uvicorn", EAGER])
+async def test_a_crash_ends_one_session_and_a_failing_tool_none(serve, way):
+    served = serve(way=way)
     async with served.client() as crashing, served.client() as other, served.client(MODERN) as new:
         answer = await call(crashing, "ask", what="crash")
         assert answer.startswith("error") and "secret" not in answer
         await served.until("ended")
         assert served.story()[2:] == cleanup("Panic(OSError('a secret'))")
-        for what in ("exit", "exit in a task", "close", "cancel", "base", "plain"):
+        for what in (
+            "exit",
+            "exit in a task",
+            "exit in a group",
+            "close",
+            "cancel",
+            "base",
+            "plain",
+        ):
             for client in (other, new):
                 assert (await call(client, "throw", what=what)).startswith("error")
         assert await call(other, "ask", what="add") == "1"
 
 
 async def test_one_that_will_not_stop_is_killed_and_still_released(serve):
-    served = serve()
+    served = serve(patience=0.5)
     async with served.client() as client:
         hanging = asyncio.create_task(call(client, "ask", what="hang"))
         await served.until("hanging")
@@ -142,7 +159,7 @@ async def test_only_an_accepted_initialize_starts_a_session_and_the_cap_refuses(
 
 
 async def test_handles_have_the_same_life(serve):
-    served = serve(idle=0.7)
+    served = serve(idle=1000)
     async with served.client("auto") as client:
         assert "Use handles" in await call(client, "ask", what="add")
         first = await call(client, "open")
@@ -152,6 +169,7 @@ async def test_handles_have_the_same_life(serve):
         assert await call(client, "close", handle=first) == "Shutdown('closed')"
         assert "its session was closed" in await cut and "cancelled" in served.story()
         second = await call(client, "open")
+        await call(client, "pass_time", seconds=1001)
         await served.until("ended", 2)
         assert "has expired" in await call(client, "ask", what="add", handle=second)
         assert served.story()[-3:] == cleanup("Shutdown('expired')")
@@ -197,9 +215,7 @@ async def test_over_stdio_the_connection_is_the_session(serve, way, mode):
 
 async def test_sigterm_over_stdio_cleans_up_though_the_input_stays_open(serve):
     served = serve(way="stdio")
-    for request in (rpc("initialize", HELLO), tool("wait")):
-        served.process.stdin.write(f"{json.dumps(request)}\n".encode())
-    served.process.stdin.flush()
+    served.send(rpc("initialize", HELLO), tool("wait"))
     await served.until("waiting")
     await served.terminate()
     assert served.story()[2:] == ["cancelled", *cleanup("Shutdown()"), "lifespan over"]
@@ -209,25 +225,27 @@ async def test_sigterm_over_stdio_cleans_up_though_the_input_stays_open(serve):
 @pytest.mark.parametrize("late_signal", [None, signal.SIGTERM])
 async def test_the_end_of_the_input_closes_though_a_tool_blocks(serve, late_signal):
     served = serve(way="stdio", late=late_signal)
-    for request in (rpc("initialize", HELLO), tool("block")):
-        served.process.stdin.write(f"{json.dumps(request)}\n".encode())
-    served.process.stdin.flush()
+    served.send(rpc("initialize", HELLO), tool("block"))
     await served.until("waiting")
     served.process.stdin.close()
     await served.until("lifespan over")
     assert served.story()[2:-1] == cleanup("Shutdown('closed')")
     if late_signal:
-        assert served.process.wait(10) == -late_signal
+        assert await served.status() == -late_signal
 
 
 async def test_an_initialize_that_is_given_up_leaves_no_session(serve):
-    served = serve(delay=0.5)
+    served = serve(held=True)
     async with served.http() as http:
         opening = asyncio.create_task(initialize(served, http))
         await served.until("started")
         opening.cancel()
+        await asyncio.wait([opening])
+        for _ in range(2):  # by these answers, the server has seen the first connection close
+            await http.post(served.url, json=rpc("ping"))
+        write(served.log, "go on")
         await served.until("ended")
-    assert served.story() == ["started", *cleanup("Shutdown('closed')")]
+    assert served.story() == ["started", "go on", *cleanup("Shutdown('closed')")]
 
 
 async def test_it_can_run_in_a_given_system(system, actor_loop):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -22,6 +22,8 @@ log = logging.getLogger("exeunt")
 
 # For a tool to clean up behind a shield. After it, one that blocks a thread is left behind.
 CANCEL_GRACE = 2.0
+# For a shutdown to wait on a call that has been cut off. Only one that ignores that lasts so long.
+LONGEST_CUT = 5.0
 
 
 @dataclass(slots=True)
@@ -116,15 +118,17 @@ def guard_tasks() -> Iterator[None]:
     loop = asyncio.get_running_loop()
     earlier: Any = loop.get_task_factory()
 
-    def make(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
-        work = coroutine if CALL.get() is None else _guarded(coroutine)
-        task = (
-            earlier(loop, work, **options) if earlier else asyncio.Task(work, loop=loop, **options)
-        )
-        if work is not coroutine and inspect.iscoroutine(coroutine):
-            task.add_done_callback(lambda _: coroutine.close())  # it may never have begun
-        return task
+    make: Any = partial(_make_task, earlier or partial(_construct, asyncio.Task))
+    eager = getattr(asyncio, "eager_task_factory", None)
+    if eager is not None and getattr(earlier, "__code__", None) is eager.__code__:
+        # anyio's tasks must not start eagerly. It knows such a factory by its code, and calls the
+        # constructor in its closure instead, so ours has to be of the same make.
+        construct = earlier.__closure__[0].cell_contents
 
+        def guarded(coroutine: Any, *, loop: asyncio.AbstractEventLoop, **options: Any) -> Any:
+            return _make_task(partial(_construct, construct), loop, coroutine, **options)
+
+        make = asyncio.create_eager_task_factory(guarded)  # type: ignore[attr-defined,unused-ignore]
     loop.set_task_factory(make)
     try:
         yield
@@ -133,7 +137,21 @@ def guard_tasks() -> Iterator[None]:
             loop.set_task_factory(earlier)
 
 
-async def _guarded(coroutine: Awaitable[Any]) -> Any:
+def _make_task(
+    factory: Any, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
+) -> Any:
+    if CALL.get() is None or not asyncio.iscoroutine(coroutine):
+        return factory(loop, coroutine, **options)
+    task = factory(loop, _guarded(coroutine), **options)
+    task.add_done_callback(lambda _: coroutine.close())  # it may never have begun
+    return task
+
+
+def _construct(cls: Any, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+    return cls(coroutine, loop=loop, **options)
+
+
+async def _guarded(coroutine: Any) -> Any:
     try:
         return await coroutine
     except SystemExit as error:

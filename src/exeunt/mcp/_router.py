@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from exeunt import Shutdown, StartError
-from exeunt.mcp._calls import CALLER, Caller
+from exeunt.mcp._calls import CALLER, LONGEST_CUT, Caller, log
 from exeunt.mcp._connection import Connection
 from exeunt.sessions import NoSession, SessionRefused, Sessions
 
@@ -41,7 +41,11 @@ class Router:
         for connection in connections:
             connection.end(Shutdown())
         if connections:
-            await asyncio.wait([connection.task for connection in connections])
+            tasks = [connection.task for connection in connections]
+            if stuck := (await asyncio.wait(tasks, timeout=LONGEST_CUT))[1]:
+                log.error(
+                    "Tools of %d sessions ignore their cancellation, and are left", len(stuck)
+                )
 
     async def route(self, id: str | None, scope: Scope, receive: Receive, send: Send) -> None:
         user = user_of(scope)

@@ -30,6 +30,10 @@ class Running:
         self._closing: asyncio.Task[None] | None = None
         self._watch()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls)
+
     def hear(self, event: Event) -> None:
         if isinstance(event, SessionEnded):
             self._loop.call_soon_threadsafe(self.router.session_ended, event.id, event.reason)

@@ -3,66 +3,108 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import anyio
 from mcp.server.stdio import stdio_server
 
+from exeunt._forks import catching
+from exeunt.mcp._calls import LONGEST_CUT, log
 from exeunt.mcp._running import Running
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LAST_WRITE = 2.0  # seconds in which the client must read the last answers
 
 
 async def serve(server: Any, running: Callable[[], Running | None]) -> None:
     """The end of the input is a close, and a signal is a shutdown. `server` is low-level."""
     writer, reader = anyio.create_memory_object_stream[Any]()
-    over = asyncio.Event()
+    ending = _Ending()
 
     async def relay(messages: Any) -> None:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             async for message in messages:
                 await writer.send(message)
-        over.set()
+        ending.begun.set()
 
     async def finish() -> None:
         """The SDK would first wait for every tool, even one that blocks."""
-        await over.wait()
+        await ending.begun.wait()
         if (run := running()) is not None:
-            await (run.shutdown() if signals else run.end())
+            await (run.shutdown() if ending.signal else run.end())
         writer.close()
+        await ending.signalled.wait()
+        await asyncio.sleep(LONGEST_CUT)
+        if run is not None and run.is_busy:
+            log.error("A tool ignores its cancellation, so the server's lifespan is not ended")
+            _die(ending.signal)
 
-    async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as group:
-        with _catching(over) as signals:
+    # Not the loop's own handlers, which would lose a signal that comes as the block ends.
+    with catching(_SIGNALS, ending.hear), reader, writer:
+        async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as group:
             group.start_soon(relay, incoming)
             group.start_soon(finish)
-            await server.run(reader, outgoing, server.create_initialization_options())
-            sys.stdout.flush()  # what tools have printed, while it still goes to standard error
-        if signals:
-            await asyncio.sleep(0.05)  # for the last answers to be written
-            signal.raise_signal(signals[0])  # nothing else ends the thread that waits for input
-        group.cancel_scope.cancel()
+            async with outgoing.clone() as last:
+                try:
+                    await server.run(reader, outgoing, server.create_initialization_options())
+                    sys.stdout.flush()  # what tools have printed, while it goes to standard error
+                    if ending.signal:
+                        await _written(last)
+                except Exception:
+                    if ending.signal:
+                        log.exception("The server failed as it shut down")
+                    raise
+                finally:
+                    ending.cleaned_up()
+            group.cancel_scope.cancel()
 
 
-@contextmanager
-def _catching(caught: asyncio.Event) -> Iterator[list[int]]:
-    """Not by the loop's own handlers, which would lose a signal that comes as the block ends."""
-    loop = asyncio.get_running_loop()
-    signals: list[int] = []
+class _Ending:
+    """The first signal begins a shutdown. Any other ends the process at once."""
 
-    def signalled(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # so a second one ends the process
-        signals.append(number)
-        loop.call_soon_threadsafe(caught.set)
+    def __init__(self) -> None:
+        self.signal = 0
+        self.begun = asyncio.Event()
+        self.signalled = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._clean = False
 
-    before = {}
-    with suppress(ValueError):  # on another thread
-        before = {n: signal.signal(n, signalled) for n in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield signals
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        for caught_one in signals:
-            signal.signal(caught_one, signal.SIG_DFL)
+    def hear(self, number: int) -> None:
+        if self.signal or self._clean:
+            _die(number)
+        self.signal = number
+        if os.getpid() != 1:  # the default action works even while C code holds the GIL
+            for each in _SIGNALS:
+                signal.signal(each, signal.SIG_DFL)
+        self._loop.call_soon_threadsafe(self.signalled.set)
+        self._loop.call_soon_threadsafe(self.begun.set)
+
+    def cleaned_up(self) -> None:
+        self._clean = True
+        if self.signal:
+            _die(self.signal)  # nothing else ends the SDK's thread that waits for input
+
+
+class _EndOfOutput:
+    """The SDK's writer takes a message once it has flushed the last, and stops at this one."""
+
+    @property
+    def message(self) -> NoReturn:
+        raise anyio.ClosedResourceError
+
+
+async def _written(outgoing: Any) -> None:
+    with anyio.move_on_after(_LAST_WRITE), suppress(anyio.BrokenResourceError):
+        await outgoing.send(_EndOfOutput())
+
+
+def _die(number: int) -> NoReturn:
+    """End as that signal does. PID 1 is immune, and exits with the status that a shell gives."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from opentelemetry import metrics, trace
-from opentelemetry.sdk.trace import Tracer
 
 from exeunt import System
 from exeunt._placement.codec import Fragile
 from exeunt._runtime.root import walk
 from exeunt.events import ActorExited, ChildRestarted, Event
-from exeunt.otel._tracing import TRACE, Tracing
-from exeunt.otel._worker import InWorker, as_span
+from exeunt.otel._export import export, sdk_behind
+from exeunt.otel._tracing import TRACE, Tracing, log
+from exeunt.otel._worker import InWorker
 
 _CLASS = "exeunt.class"
 _BUCKETS = [10.0**power for power in range(-5, 3)]
@@ -51,7 +51,9 @@ class _InHost(Tracing):
         )
         self._restarts = meter.create_counter("exeunt.restarts", "{restart}")
         self._exits = meter.create_counter("exeunt.exits", "{actor}")
-        meter.create_observable_gauge("exeunt.mailbox.size", [self._mailboxes], "{message}")
+        meter.create_observable_up_down_counter(
+            "exeunt.mailbox.size", [self._mailboxes], "{message}"
+        )
         self._far: dict[object, int] = {}  # what each actor in a worker had left at its last turn
 
     def receive(self, report: tuple[Any, ...]) -> None:
@@ -62,8 +64,11 @@ class _InHost(Tracing):
                     self._far[key] = backlog
                 else:
                     self._far.pop(key, None)
-            case ("span", data) if sdk := self._sdk():
-                sdk.span_processor.on_end(as_span(data, sdk.resource))
+            case ("span", data):
+                try:
+                    export(data, self._tracer_of(*data["instrumentation_scope"]))
+                except Exception:  # which must not be taken for a fault of the worker's channel
+                    log.exception("The tracer provider failed on a worker's span")
 
     def count(self, event: Event) -> None:
         if isinstance(event, ActorExited | ChildRestarted):
@@ -76,13 +81,12 @@ class _InHost(Tracing):
             self._far.pop(cell.key, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InWorker, (Fragile(sdk.sampler, None) if (sdk := self._sdk()) else None,)
+        sdk = sdk_behind(self._tracer_of("exeunt"))
+        return InWorker, (Fragile(sdk.sampler, None) if sdk else None,)
 
-    def _sdk(self) -> Tracer | None:
+    def _tracer_of(self, scope: str, version: str | None = None) -> trace.Tracer:
         """Looked up anew, since the global provider may be set after `instrument`."""
-        if not isinstance(self.tracer, Tracer):
-            self.tracer = trace.get_tracer("exeunt", tracer_provider=self._provider)
-        return self.tracer if isinstance(self.tracer, Tracer) else None
+        return trace.get_tracer(scope, version, self._provider)
 
     def _mailboxes(self, options: object) -> Iterable[metrics.Observation]:
         sizes = Counter[str]()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +18,8 @@ from exeunt._runtime.node import Node
 from exeunt._runtime.ref import Target
 from exeunt._runtime.reply import Failed
 from exeunt._runtime.requests import Request
+
+log = logging.getLogger("exeunt")
 
 # Not the global one, which may be set to carry nothing, and need not be the same in a worker.
 _WIRE = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
@@ -98,11 +101,17 @@ class _Outcomes(list[Any]):
                 kind = type(outcome.error).__name__
                 self.span.set_attribute("error.type", kind)
                 self.span.set_status(trace.StatusCode.ERROR, kind)
-            self.span.end()
+            try:
+                self.span.end()
+            except Exception:  # which would be raised in whichever actor is answering
+                log.exception("The tracer provider failed on a request's span")
 
 
 class Tracing:
-    """The span is the sender's, so a request has one even if it never runs or its process dies."""
+    """A request's span is its server's side, and the handler runs in it.
+
+    The sender's process keeps it, so there is one even if the handler never runs or is killed.
+    """
 
     tracer: trace.Tracer
     hub: Node
@@ -112,7 +121,7 @@ class Tracing:
 
     def carry(self, target: Target, handler: Handler, request: Request) -> Handler:
         attributes = {"exeunt.actor": str(target), "exeunt.handler": handler.name}
-        name, kind = f"{target.class_name}.{handler.name}", trace.SpanKind.CLIENT
+        name, kind = f"{target.class_name}.{handler.name}", trace.SpanKind.SERVER
         request._outcome = outcomes = _Outcomes()
         outcomes.span = self.tracer.start_span(name, kind=kind, attributes=attributes)
         with trace.use_span(outcomes.span):
