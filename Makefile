@@ -3,6 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test check verify verify-deep conformance soak installs api bench clean
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
 
 test: $(VENV)/.dev $(VENV)/.xstate
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 	$(BIN)/python -m tests.ray_cluster -m pytest -q -m ray
 
 check: $(VENV)/.dev
@@ -25,8 +27,10 @@ verify: $(VENV)/.dev
 
 verify-deep: $(VENV)/.dev
 	$(BIN)/python -m verification --deep
-	EXEUNT_PROGRAMS=100000 $(BIN)/python -m pytest -q tests/runtime/test_random_programs.py
-	EXEUNT_SWARMS=10000 $(BIN)/python -m pytest -q tests/swarm/test_storms.py
+	EXEUNT_PROGRAMS=100000 $(PYTEST) tests/runtime/test_random_programs.py
+	EXEUNT_SWARMS=10000 $(PYTEST) tests/swarm/test_storms.py
+	EXEUNT_KILLS=500 $(PYTEST) tests/placement/test_random_kills.py
+	EXEUNT_OTP_SEEDS=20 $(PYTEST) tests/conformance/test_otp.py
 
 conformance: $(VENV)/.dev
 	npm install --silent --prefix $(VENV) @modelcontextprotocol/conformance@0.2.0-alpha.12

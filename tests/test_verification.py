@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.needs import lacking
 from verification import faults, tlc
 from verification.rules import loading, properties
 
@@ -17,8 +18,9 @@ def test_a_counterexample_needs_both_the_exit_code_and_the_name():
             tlc.read(status, VIOLATED, [asked])
 
 
-@pytest.mark.skipif(not shutil.which("java"), reason="TLC needs Java")
 def test_a_parse_error_cannot_pass_for_a_counterexample(monkeypatch, tmp_path):
+    if not shutil.which("java"):
+        lacking("Java, which TLC needs, is not installed")
     broken = tmp_path / tlc.MODEL.name
     broken.write_text(tlc.MODEL.read_text().replace("Leave(r) ==", "Leave(r) ="))
     monkeypatch.setattr(tlc, "MODEL", broken)

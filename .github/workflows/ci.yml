@@ -14,8 +14,10 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # Make this job a required check. It fails on a draft because a skipped one would count as passed.
+  # Make this job the one required check. It always runs, because a skipped one counts as passed.
   gate:
+    if: always()
+    needs: [test, verify]
     runs-on: ubuntu-latest
     timeout-minutes: 1
     steps:
@@ -24,9 +26,14 @@ jobs:
         run: |
           echo "::error::This pull request is a draft, so nothing was tested. Mark it ready for review to run the checks."
           exit 1
+      - name: Refuse a job that failed, was cancelled or was skipped
+        if: contains(needs.*.result, 'failure') || contains(needs.*.result, 'cancelled') || contains(needs.*.result, 'skipped')
+        run: |
+          echo "::error::Not every job passed: ${{ join(needs.*.result, ', ') }}."
+          exit 1
 
   test:
-    needs: gate
+    if: ${{ !github.event.pull_request.draft }}
     runs-on: ubuntu-latest
     timeout-minutes: 20
     strategy:
@@ -35,17 +42,31 @@ jobs:
         python: ["3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # some tests run the released commit
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - run: make check test PYTHON=python
+      - uses: actions/setup-java@v5
+        with:
+          distribution: temurin
+          java-version: "17"
+      - uses: actions/setup-node@v5
+        with:
+          node-version: "22"
+      - name: Install PostgreSQL
+        run: ls /usr/lib/postgresql/*/bin/initdb || (sudo apt-get update && sudo apt-get install -y postgresql)
+      # As root, for the tests that make namespaces or act as another user.
+      - run: sudo env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" EXEUNT_REQUIRE_TOOLS=1 make check test PYTHON=python
 
   verify:
-    needs: gate
+    if: ${{ !github.event.pull_request.draft }}
     runs-on: ubuntu-latest
     timeout-minutes: 15
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

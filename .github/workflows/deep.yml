@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 180
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # some tests run the released commit
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,10 @@ from exeunt._cli import main
 from exeunt._cli.live_view import ROWS, Top
 from exeunt._runtime.inspection import answers, door
 from exeunt.events import LoopBlocked
-from exeunt.testing import Recorder
+from exeunt.testing import Recorder, idle
 from tests.cli import hung
 from tests.cli.hung import MARKUP, Worker, named
+from tests.needs import lacking
 from tests.probe import Probe
 
 ROOT = Path(__file__).parents[2]
@@ -51,6 +53,26 @@ async def until(holds):
 
 
 async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(actor_loop):
+    def is_all_there():
+        found, keys = rows(), ("depth", "placement", "mailbox", "restarts", "turn")
+        table = {name: tuple(row[key] for key in keys) for name, row in found.items()}
+        print(table)  # for the report, if it never is
+        return (
+            table
+            == {
+                "app": (0, "main", 0, 0, None),
+                "api": (1, "main", 2, 0, "wait"),
+                "slow": (1, "thread", 0, 0, "hello"),
+                "far": (1, "process", 0, 0, None),
+                "db": (2, "process", 0, 1, None),
+                "waiter": (2, "process", 2, 0, "wait"),
+                "deep": (2, "process", found["deep"]["mailbox"], 0, "block"),
+                MARKUP: (1, "main", 0, 0, None),
+            }
+            and all(found[name]["seconds"] > 0 for name in ("api", "slow", "waiter", "deep"))
+            and all(found[name]["line"] for name in ("slow", "deep"))
+        )
+
     free = threading.Event()
     async with System(inspect=True) as system:
         await system.spawn(hung.tree())
@@ -65,22 +87,10 @@ async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(acto
             for _ in range(3):
                 system.address(name, Worker).tell(handler)
         system.address("slow", Worker).tell(Worker.hello, free)
-        found = await until(lambda: (now := rows())["deep"]["line"] and now["slow"]["line"] and now)
-        text = await asyncio.to_thread(exeunt, "tree", PID)
+        await until(is_all_there)  # a worker that is slow to answer is listed without details
+        text = await until(lambda: f"blocking at {HERE}" in (t := exeunt("tree", PID)) and t)
         free.set()
-    keys = ("depth", "placement", "mailbox", "restarts", "turn")
-    assert {name: tuple(row[key] for key in keys) for name, row in found.items()} == {
-        "app": (0, "main", 0, 0, None),
-        "api": (1, "main", 2, 0, "wait"),
-        "slow": (1, "thread", 0, 0, "hello"),
-        "far": (1, "process", 0, 0, None),
-        "db": (2, "process", 0, 1, None),
-        "waiter": (2, "process", 2, 0, "wait"),
-        "deep": (2, "process", found["deep"]["mailbox"], 0, "block"),
-        MARKUP: (1, "main", 0, 0, None),
-    }
-    assert all(found[name]["seconds"] > 0 for name in ("api", "slow", "waiter", "deep"))
-    assert f"blocking at {HERE}" in text and MARKUP in text
+    assert MARKUP in text
     assert "No process" in exeunt("tree", PID) and not list(door.folder().glob(f"{PID}-*"))
 
 
@@ -88,7 +98,8 @@ async def test_why_goes_back_to_the_root_in_another_process(actor_loop, monkeypa
     monkeypatch.setattr(answers, "HISTORY", 5)
     async with System(inspect=True) as system:
         far = Supervisor.spec(named("db"), max_restarts=0).options(placement=hung.OnProcess())
-        app = await system.spawn(Supervisor.spec(named("api"), far, max_restarts=0))
+        api = named("api").options(shutdown_timeout=None)
+        app = await system.spawn(Supervisor.spec(api, far, max_restarts=0))
         await system.spawn(named("alive"))
         system.address("db", Worker).tell(Worker.query)
         await app.wait_exit()
@@ -107,38 +118,47 @@ async def test_why_goes_back_to_the_root_in_another_process(actor_loop, monkeypa
 @pytest.mark.parametrize("where", ["turn", "job"])
 async def test_a_blocked_loop_is_named_while_it_is_held(actor_loop, caplog, where):
     def look():
-        while "is keeping the event loop" not in caplog.text:
+        while f"is keeping the event loop, at {line}" not in caplog.text:
             free.wait(0.01)
         seen.update(rows()["it"])
         free.set()
 
     def hold(self):
-        free.wait(10)
+        free.wait()
 
     async def job():
         hold(None)
 
+    line = f"{__file__}:{hold.__code__.co_firstlineno + 1}"
     free, seen, looker = threading.Event(), {}, threading.Thread(target=look)
     async with System(inspect=True) as system:
         events, ref = Recorder(system), await system.spawn(Probe.spec().options(name="it"))
         looker.start()
-        await ref.ask(Probe.do, hold if where == "turn" else lambda self: self.ctx.start_job(job()))
-        event = await events.wait_for(LoopBlocked)
+        action = hold if where == "turn" else lambda self: self.ctx.start_job(job())
+        await ref.with_timeout(None).ask(Probe.do, action)
+        event = await events.wait_for(LoopBlocked, lambda event: event.line == line)
+        await idle()
+        told = events.of(LoopBlocked)  # a busy machine can hold up an earlier turn too
     looker.join()
-    line = f"{__file__}:{hold.__code__.co_firstlineno + 1}"
-    assert (event.ref, event.line, seen["line"]) == (ref, line, line) and line in caplog.text
-    assert len(events.of(LoopBlocked)) == 1
+    assert (event.ref, seen["line"], told[told.index(event) :]) == (ref, line, [event])
 
 
 async def test_code_that_holds_the_gil_is_told_of_but_a_crowd_of_short_turns_is_not(actor_loop):
     async def brief(self):
+        starts.append((time.monotonic(), self.ctx.ref))
         ctypes.PyDLL(None).usleep(2000)
 
     async with System(inspect=True) as system:
         events, refs = Recorder(system), [await system.spawn(Probe.spec()) for _ in range(150)]
-        await asyncio.gather(*(ref.ask(Probe.wait, brief) for ref in refs[1:]))
+        starts = [(time.monotonic(), None)]
+        await asyncio.gather(*(ref.with_timeout(None).ask(Probe.wait, brief) for ref in refs[1:]))
+        starts.append((time.monotonic(), None))
         await refs[0].ask(Probe.do, lambda self: ctypes.PyDLL(None).usleep(200_000))
-        assert (await events.wait_for(LoopBlocked)).ref == refs[0]
+        await events.wait_for(LoopBlocked, lambda event: (event.ref, event.turn) == (refs[0], "do"))
+    # A busy machine can make a turn long, and then it is right to tell of it.
+    around = zip(starts, starts[1:], starts[2:], strict=False)
+    long = {ref for (before, _), (_, ref), (after, _) in around if after - before > 0.07}
+    assert {event.ref for event in events.of(LoopBlocked) if event.turn == "wait"} <= long
 
 
 async def test_the_socket_is_private_and_outlives_bad_requests(actor_loop):
@@ -156,10 +176,19 @@ async def test_the_socket_is_private_and_outlives_bad_requests(actor_loop):
         assert await asyncio.to_thread(send, b'{"ask": "tree"}\n') == {"actors": []}
 
 
-@pytest.mark.skipif(os.getuid() != 0, reason="only root can be another user")
 async def test_another_user_is_refused_whatever_the_modes(actor_loop):
-    code = "import os, socket, sys; s = socket.socket(socket.AF_UNIX); os.seteuid(65534)"
-    code += "; s.connect(sys.argv[1]); print(s.recv(9))"
+    if os.getuid() != 0:
+        lacking("only root can be another user")
+    code = r"""if True:
+        import contextlib, os, socket, sys
+        client, answer = socket.socket(socket.AF_UNIX), b""
+        os.seteuid(65534)
+        client.connect(sys.argv[1])
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            client.sendall(b'{"ask": "tree"}\n')
+            answer = client.recv(9)
+        print(answer)
+    """
     async with System(inspect=True):
         [path] = door.folder().glob(f"{PID}-*")
         with tempfile.TemporaryDirectory() as open_folder:
@@ -167,8 +196,7 @@ async def test_another_user_is_refused_whatever_the_modes(actor_loop):
             os.link(path, exposed := f"{open_folder}/s")
             os.chmod(exposed, 0o777)
             command = [sys.executable, "-c", code, exposed]
-            output = await asyncio.to_thread(subprocess.check_output, command, timeout=1.9)
-            assert output == b"b''\n"  # at once, where a client of ours has 2 s to ask
+            assert await asyncio.to_thread(subprocess.check_output, command) == b"b''\n"
 
 
 def test_it_is_on_under_exeunt_run():

@@ -46,7 +46,7 @@ def test_a_signal_shuts_down_in_order(target, number):
 
 
 def test_a_second_signal_kills():
-    with started("trees:tree", "slow", "3600") as process:
+    with started("trees:tree", "slow") as process:
         until(process, "ready b")
         process.terminate()
         until(process, "stopping b")
@@ -65,7 +65,7 @@ def test_a_second_signal_kills():
     ],
 )
 def test_what_is_stuck_is_named_and_does_not_hang_the_exit(manner, text):
-    with started("trees:tree", manner) as process:
+    with started("trees:tree", manner, "3600" if manner == "leaky" else "0.2") as process:
         until(process, "ready b")
         process.terminate()
         status, _, err = finish(process)
@@ -74,7 +74,9 @@ def test_what_is_stuck_is_named_and_does_not_hang_the_exit(manner, text):
 
 def test_a_root_that_gives_up_explains_why():
     status, _, err = run("trees:tree", "crash")
-    explanation = "app#1 gave up ← 4 restarts in 5 s ← b#6 panic in _work(): OSError('disk full')"
+    explanation = (
+        "app#1 gave up ← 4 restarts in 3600 s ← b#6 panic in _work(): OSError('disk full')"
+    )
     assert (status, err.splitlines()[-1]) == (1, f"Error: {explanation}")
 
 

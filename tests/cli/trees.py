@@ -41,9 +41,11 @@ class Service(Actor):
             await asyncio.Event().wait()
 
 
-def tree(manner="polite", timeout="0.2"):
+def tree(manner="polite", timeout="3600"):
     last = Service.spec("b", manner).options(name="b", shutdown_timeout=float(timeout))
-    return Supervisor.spec(Service.spec("a").options(name="a"), last).options(name="app")
+    return Supervisor.spec(Service.spec("a").options(name="a"), last, period=3600).options(
+        name="app"
+    )
 
 
 def echo(*arguments):

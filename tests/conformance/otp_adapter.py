@@ -1,7 +1,7 @@
 """Plays the scenarios of the OTP corpus on Exeunt, through the public API alone.
 
 Reads one scenario a line from standard input, and writes one line of observations for each.
-The corpus's README defines both formats. With `--uvloop` it runs on uvloop, and with `--seed=N`
+otp/README.md defines both formats. With `--uvloop` it runs on uvloop, and with `--seed=N`
 under simulation.
 """
 

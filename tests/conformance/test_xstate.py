@@ -5,23 +5,29 @@ import sys
 from pathlib import Path
 from random import Random
 
-import pytest
-
 from exeunt.charts import Machine
-from tests.conformance.corpora import corpus
 from tests.needs import lacking
 
 HERE = Path(__file__).parent
+# Converted from others' tests, so it is kept beside the checkout and never committed.
+PUBLIC = HERE.resolve().parents[2] / "shared/conformance/xstate/public.jsonl"
 
 
-@pytest.mark.parametrize("name", ["cases.jsonl", "public.jsonl"])
-def test_every_case_recorded_from_xstate_agrees(name):
-    xstate = corpus("xstate")
+def check_corpus(path, count):
     adapter = [sys.executable, HERE / "xstate_adapter.py"]
-    check = [sys.executable, xstate / "check.py", xstate / name, "--", *adapter]
+    check = [sys.executable, HERE / "xstate/check.py", path, "--", *adapter]
     done = subprocess.run(check, capture_output=True, text=True)
-    count = len((xstate / name).read_text().splitlines())
     assert (done.stdout, done.stderr) == (f"{count} of {count} cases agree\n", "")
+
+
+def test_every_case_recorded_from_xstate_agrees():
+    check_corpus(HERE / "xstate/cases.jsonl", 457)
+
+
+def test_every_case_converted_from_public_scxml_tests_agrees():
+    if not PUBLIC.exists():
+        lacking("../shared/conformance/xstate/public.jsonl is not there", tool=False)
+    check_corpus(PUBLIC, 125)
 
 
 def act(type, **params):

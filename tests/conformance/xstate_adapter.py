@@ -1,7 +1,7 @@
 """Plays the cases of the XState corpora on `exeunt.charts`, through its public API alone.
 
-Reads one case a line from standard input, and writes one line of observations for each. The
-corpus's README defines both formats.
+Reads one case a line from standard input, and writes one line of observations for each.
+xstate/README.md defines both formats.
 """
 
 import json

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from exeunt import Actor, Normal, OnProcess
+from exeunt import Normal, OnProcess
 from exeunt.events import ActorExited, ActorStarted
-from exeunt.testing import idle
-from tests.probe import now, probe
+from exeunt.testing import _clock, idle
+from tests.probe import Probe, now, probe
 
 
 async def test_time_jumps_from_timer_to_timer_in_order(actor_loop):
@@ -37,7 +37,10 @@ async def test_idle_waits_for_all_that_can_run_and_for_no_timer(actor_loop, cloc
     await idle()
 
 
-async def test_time_does_not_jump_over_a_thread_or_over_input_that_is_ready(actor_loop):
+async def test_time_does_not_jump_over_a_thread_or_over_input_that_is_ready(
+    actor_loop, monkeypatch
+):
+    monkeypatch.setattr(_clock, "_PATIENCE", 100)  # however slow the thread is to start
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     async with asyncio.timeout(30):
@@ -77,7 +80,11 @@ async def test_the_recorder_returns_each_event_once_past_or_to_come(system, even
         await events.wait_for(ActorStarted)
 
 
-async def test_the_clock_waits_for_a_placed_process(system):
-    ref = await system.spawn(Actor.spec().options(placement=OnProcess()))
+async def test_the_clock_waits_for_a_placed_process(system, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_clock, "_PATIENCE", 100)  # however slow the process is to start
+        spec = Probe.spec().options(placement=OnProcess(), start_timeout=60, shutdown_timeout=None)
+        ref = await system.spawn(spec)
+    await ref.with_timeout(None).ask(Probe.note, "a sign of life")
     await asyncio.sleep(3600)
     assert await ref.stop() == Normal()
