@@ -3,17 +3,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-WORKERS ?= 2
+# Many tests wait for a process or a deadline, so it takes three to keep two cores busy.
+WORKERS ?= 3
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test check verify verify-deep conformance soak installs api bench clean
+.PHONY: demo test test-local test-ray check verify verify-deep conformance soak installs api bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
 
+# The tests on Ray mostly wait for it, so they run beside the others and report at their end.
 test: $(VENV)/.dev $(VENV)/.xstate
+	@$(BIN)/python -m compileall -q src  # or under PYTHONDONTWRITEBYTECODE every process compiles it
+	@$(MAKE) --no-print-directory --keep-going -j2 test-local test-ray
+
+test-local: $(VENV)/.dev
 	$(PYTEST)
-	$(BIN)/python -m tests.ray_cluster -m pytest -q -m ray
+
+test-ray: $(VENV)/.dev
+	@report=$$($(BIN)/python -m tests.ray_cluster -m pytest -q -m ray -p no:cacheprovider 2>&1); \
+	status=$$?; printf '\nOn Ray:\n%s\n' "$$report"; exit $$status
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
