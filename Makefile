@@ -3,15 +3,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Many tests wait for a process or a deadline, so it takes three to keep two cores busy.
+WORKERS ?= 3
+PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test check verify verify-deep conformance soak installs api bench clean
+.PHONY: demo test test-local test-ray check verify verify-deep conformance soak installs api bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
 
+# The tests on Ray mostly wait for it, so they run beside the others and report at their end.
 test: $(VENV)/.dev $(VENV)/.xstate
-	$(BIN)/python -m pytest -q
-	$(BIN)/python -m tests.ray_cluster -m pytest -q -m ray
+	@$(BIN)/python -m compileall -q src  # or under PYTHONDONTWRITEBYTECODE every process compiles it
+	@$(MAKE) --no-print-directory --keep-going -j2 test-local test-ray
+
+test-local: $(VENV)/.dev
+	$(PYTEST)
+
+test-ray: $(VENV)/.dev
+	@report=$$($(BIN)/python -m tests.ray_cluster -m pytest -q -m ray -p no:cacheprovider 2>&1); \
+	status=$$?; printf '\nOn Ray:\n%s\n' "$$report"; exit $$status
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,8 +36,10 @@ verify: $(VENV)/.dev
 
 verify-deep: $(VENV)/.dev
 	$(BIN)/python -m verification --deep
-	EXEUNT_PROGRAMS=100000 $(BIN)/python -m pytest -q tests/runtime/test_random_programs.py
-	EXEUNT_SWARMS=10000 $(BIN)/python -m pytest -q tests/swarm/test_storms.py
+	EXEUNT_PROGRAMS=100000 $(PYTEST) tests/runtime/test_random_programs.py
+	EXEUNT_SWARMS=10000 $(PYTEST) tests/swarm/test_storms.py
+	EXEUNT_KILLS=500 $(PYTEST) tests/placement/test_random_kills.py
+	EXEUNT_OTP_SEEDS=20 $(PYTEST) tests/conformance/test_otp.py
 
 conformance: $(VENV)/.dev
 	npm install --silent --prefix $(VENV) @modelcontextprotocol/conformance@0.2.0-alpha.12
