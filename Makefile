@@ -33,10 +33,11 @@ check: $(VENV)/.dev
 verify: $(VENV)/.dev
 	$(BIN)/python -m verification
 	$(BIN)/python -m tests.swarm.guards
+	$(BIN)/python -m tests.runtime.mutants
 
 verify-deep: $(VENV)/.dev
 	$(BIN)/python -m verification --deep
-	EXEUNT_PROGRAMS=100000 $(PYTEST) tests/runtime/test_random_programs.py
+	EXEUNT_PROGRAMS=100000 EXEUNT_PLACED_PROGRAMS=10000 $(PYTEST) tests/runtime/test_random_programs.py
 	EXEUNT_SWARMS=10000 $(PYTEST) tests/swarm/test_storms.py
 	EXEUNT_KILLS=500 $(PYTEST) tests/placement/test_random_kills.py
 	EXEUNT_OTP_SEEDS=20 $(PYTEST) tests/conformance/test_otp.py

@@ -9,7 +9,7 @@ from exeunt.swarm import Command, Swarm, Work
 async def drafter(work: Work) -> str:
     for line in ("first line", "second line"):
         work.emit(f"{line}\n")
-        await asyncio.sleep(1)  # as a call to a model would
+        await asyncio.sleep(60)  # as a call to a model would
     return f"A draft of: {work.task}"
 
 

@@ -41,7 +41,7 @@ class Soak:
         self.ids = itertools.count()
 
     def going(self):
-        return time.monotonic() < self.until
+        return time.monotonic() < self.until or not self.counts["actors killed"]
 
     async def call(self, client, name, **arguments):
         self.counts["requests"] += 1

@@ -6,6 +6,7 @@ from exeunt import OnProcess, OnThread
 from tests.conftest import LOOPS
 from tests.placement.cast import Stage
 from tests.placement.machine import descendants, descriptors
+from tests.probe import Probe
 from tests.ray_cluster import cluster
 
 
@@ -27,6 +28,12 @@ def loop_name():
 @pytest.fixture
 def actor_loop_factory(loop_name):
     return LOOPS[loop_name]
+
+
+@pytest.fixture(autouse=True)
+def patient_asks(monkeypatch):
+    """On a real clock, the usual 5 s would be an assertion about the machine."""
+    monkeypatch.setattr(Probe, "ask_timeout", 60)
 
 
 @pytest.fixture(scope="session")

@@ -56,15 +56,19 @@ async def test_a_kill_always_works_and_takes_the_whole_process(stage, events, ac
 @pytest.mark.ray_too
 @pytest.mark.parametrize("action", [spin, hold_the_gil])
 async def test_turn_timeout_replaces_a_worker_that_hangs(stage, events, action):
+    def start(self):
+        self.note(os.getpid())
+
+    log = await stage.log()
     await stage.system.spawn(
-        Supervisor.spec(stage.spec(name="it", turn_timeout=0.2, shutdown_timeout=0.2))
+        Supervisor.spec(stage.spec(log, start, name="it", turn_timeout=0.2, shutdown_timeout=0.2))
     )
-    address = stage.system.address("it", Probe)
-    pid, _ = await do(address, whereabouts)
+    address, [pid] = stage.system.address("it", Probe), await log.read(1)
     error = await stopped(do(address, action))
     assert error.reason == Killed() and "outlasted its turn_timeout" in str(error)
     await events.wait_for(ChildRestarted)
-    assert not is_running(pid) and await address.ask(Probe.note, 1) == 1
+    assert not is_running(pid) and (await log.read(2))[1] != pid
+    await address.send(Probe.note, 1)
 
 
 async def test_a_start_that_hangs_fails_only_once_its_process_is_reaped(stage):

@@ -156,7 +156,7 @@ async def test_a_kill_ends_a_handler_that_swallows_the_first_cancellation(stage)
             await self.log.gate()
         await forever()
 
-    ref, log = await stage.probe(own_a_resource, shutdown_timeout=1)
+    ref, log = await stage.probe(own_a_resource)
     ref.tell(Probe.wait, swallow)
     await log.reached()
     assert await ref.kill() == Killed()

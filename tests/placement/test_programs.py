@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from exeunt._runtime import guardian
 from tests.placement.machine import descendants, ended
 from tests.placement.scripts import output, program
 
@@ -17,6 +18,7 @@ with System() as system:
     spawn(system, OnProcess()).tell(Worker.hog)
     signal.pause()
 """
+    assert guardian._LOOK_EVERY < 2  # the docs' limit; nothing but a guardian can end these
     with program(tmp_path, text) as host:
         assert host.stdout.readline() == "hogging\n"
         pids = descendants(host.pid)

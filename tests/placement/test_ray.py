@@ -98,8 +98,13 @@ async def test_a_failed_look_for_the_process_is_not_taken_for_its_end(system, ev
     assert (await events.wait_for(ChildRestarted)).reason == NoConnection()
 
 
-@pytest.mark.parametrize(("number", "within"), [(signal.SIGKILL, 10), (signal.SIGSTOP, 14)])
-async def test_a_node_that_loses_its_host_ends(actor_loop, ray_nodes, number, within):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_node_that_loses_its_host_ends(actor_loop, ray_nodes, number):
+    from exeunt._placement.ray import node
+
+    # It must be gone before Ray could call its machine dead. With its host suspended, nothing but
+    # this deadline of its own can end it.
+    assert node.LONGEST_SILENCE + node.HEARTBEAT / 4 + node.RELEASE_GRACE < 10
     code = """
 import signal, sys, ray
 from exeunt import System
@@ -117,7 +122,7 @@ with System() as system:
         try:
             pid = int(host.stdout.readline())
             host.send_signal(number)
-            await ended(pid, within=within)
+            await ended(pid, within=60)
         finally:
             host.kill()
 

@@ -42,7 +42,7 @@ async def test_it_has_streams_a_folder_and_an_environment(system, tmp_path):
     [((), "stop", -signal.SIGTERM), (("deaf",), "kill", -signal.SIGKILL)],
 )
 async def test_it_ends_with_its_actor_descendants_included(system, words, end, status):
-    ref, _ = await probe(system, shutdown_timeout=0.3)
+    ref, _ = await probe(system, shutdown_timeout=0.3 if words else 60)
     process = await start(ref, family(*words), stdout=PIPE)
     pids = await pids_of(process)
     assert pids[0] == process.pid and process.returncode is None

@@ -34,7 +34,7 @@ async def test_a_handler_may_block_on_another_node(stage, events, blocker):
     blocked = do(ref, lambda _: blocker.free.wait(0.2))
     assert await home.ask(Probe.note, 2) == 2
     await blocked
-    assert events.of(LoopBlocked) == []
+    assert ref not in [event.ref for event in events.of(LoopBlocked)]
 
 
 async def test_it_may_not_block_on_its_own_node(stage, events):

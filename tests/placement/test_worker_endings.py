@@ -85,9 +85,11 @@ async def test_a_shutdown_that_begins_inside_the_process_has_its_deadline_too(st
 
 async def test_a_slow_shutdown_that_does_not_block_is_given_its_time(stage):
     def slow(self):
-        return asyncio.sleep(0.15)
+        return asyncio.sleep(0.05)
 
-    children = [Probe.spec(None, None, slow).options(shutdown_timeout=0.5)] * 9
+    children = [
+        Probe.spec(None, None, slow).options(shutdown_timeout=1)
+    ] * 50  # longer than any one has
     tree = Supervisor.spec(*children).options(id="tree", placement=stage.placement)
     top = await stage.system.spawn(Supervisor.spec(tree))
     [child] = await top.ask(Supervisor.children)

@@ -30,6 +30,10 @@ class Letter:
     peer: object
     acts: bool
 
+    def __reduce__(self):
+        self.program.abroad.add(self.number)
+        return Letter, (self.program, self.number, self.peer, self.acts)
+
     def __call__(self, actor):
         self.program.handled[self.number] += 1
         self.program.known[actor.ctx.system].append(self.peer)
@@ -49,6 +53,7 @@ class Program:
         self.acquired, self.released, self.stops = Counter(), Counter(), Counter()
         self.holders = Counter()
         self.sent, self.handled = [], Counter()  # with each, what `tell` or `send` returned
+        self.abroad = set()  # the letters that have been on a placed node, or on their way to one
         self.struck, self.links = set(), []
         _PROGRAMS[id(self)] = self
         system.subscribe(self.hear)
@@ -121,8 +126,11 @@ class Program:
         return self.peer(system)
 
     def post(self, system, verb, to=None, acts=True):
-        to, self.sent = to or self.recipient(system), [*self.sent, None]
-        letter = Letter(self, number := len(self.sent) - 1, self.peer(system), acts)
+        to = to or self.recipient(system)
+        letter = Letter(self, number := len(self.sent), self.peer(system), acts)
+        self.sent.append(None)
+        if system is not self.system:
+            self.abroad.add(number)
         answer = getattr(to, verb)(Probe.do, letter)
         self.sent[number] = None if verb == "ask" else answer
         return answer

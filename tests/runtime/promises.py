@@ -9,6 +9,7 @@ from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime import spawning
 from exeunt._runtime.cell import Cell
 from exeunt.events import ActorExited, DeadLetter
+from exeunt.testing._shuffle import Fate
 from tests.runtime.programs import Letter
 
 NODE_LOST = "lost: its simulated node is gone"
@@ -27,6 +28,22 @@ def family_ties():
 
     with patch.object(spawning, "enter", entering):
         yield parents
+
+
+@contextmanager
+def struck_letters_counted():
+    """A panic that is struck as a turn begins stands for that turn, so its message was handled."""
+    panics = Fate.panics
+
+    def counting(fate, cell):
+        struck = panics(fate, cell)
+        if struck and not (cell.runner and cell.runner.turn):
+            for letter in (one for one in cell.mailbox[0][1] if isinstance(one, Letter)):
+                letter.program.handled[letter.number] += 1
+        return struck
+
+    with patch.object(Fate, "panics", counting):
+        yield
 
 
 def harmed_bystanders(program, events, parents):
@@ -75,7 +92,7 @@ def stray_deadlines(hub):
     return [str(one) for one in subjects if isinstance(one, Cell) and one.life.phase is SETTLED]
 
 
-def unaccounted_messages(program, events):
+def unaccounted_messages(program, events, lost_a_node):
     """Each message that was accepted must be handled or be a dead letter, and only once."""
     letters = (one for event in events.of(DeadLetter) for one in event.args[:1])
     fates = program.handled + Counter(one.number for one in letters if isinstance(one, Letter))
@@ -84,4 +101,5 @@ def unaccounted_messages(program, events):
         for number, answer in enumerate(program.sent)
         if answer is True or getattr(answer, "_outcome", [])[:1] == [None]
     ]
-    return [n for n in accepted if not fates[n]], [n for n, count in fates.items() if count > 1]
+    lost = [n for n in accepted if not fates[n] and not (lost_a_node and n in program.abroad)]
+    return lost, [n for n, count in fates.items() if count > 1]

@@ -48,7 +48,7 @@ async def play(tape, placed=False, **odds):
     async with System() as system:
         events, program = Recorder(system), Program(system, tape, placed)
         events.expect_panic(Boom, *REFUSALS)
-        with promises.family_ties() as parents:
+        with promises.family_ties() as parents, promises.struck_letters_counted():
             await set_the_stage(system, program)
             with strikes(**odds) if odds else nullcontext():
                 for _ in range(STEPS):
@@ -61,11 +61,10 @@ async def play(tape, placed=False, **odds):
                 assert not (harmed := promises.harmed_bystanders(program, events, parents)), harmed
                 await (stop_all(system) if program.pick(False, True) else system.shutdown())
 
-    # What was on its way is lost with a node, and a strike stands for a handler that has begun.
     exited = [event.ref for event in events.of(ActorExited)]
     lost_a_node = any(promises.NODE_LOST in ref.explain() for ref in exited)
-    lost, repeated = promises.unaccounted_messages(program, events)
-    assert repeated == [] and (lost == [] or lost_a_node or odds.get("panics"))
+    lost, repeated = promises.unaccounted_messages(program, events, lost_a_node)
+    assert lost == [] and repeated == []
     async with asyncio.timeout(0.001):
         outcomes = await asyncio.gather(*program.replies, return_exceptions=True)
     errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]

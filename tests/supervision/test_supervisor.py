@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 
 import pytest
 
@@ -319,3 +320,12 @@ async def test_v3_a_dead_child_settles_before_the_next_is_stopped(system):
     await kill(system, "api")
     await supervisor.stop()
     assert at == [2]
+
+
+async def test_jitter_leaves_the_programs_random_numbers_alone(system, events):
+    spec = Probe.spec().options(name="it", backoff=Backoff(1, 2, jitter=0.5))
+    await system.spawn(Supervisor.spec(spec))
+    state = random.getstate()
+    system.whereis("it", Probe).kill()
+    await events.wait_for(ChildRestarted)
+    assert random.getstate() == state

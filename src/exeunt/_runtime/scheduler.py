@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import random
 from collections import deque
 from collections.abc import Generator
+from random import SystemRandom
 from sys import exception
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -56,7 +56,7 @@ class Scheduler:
         self._far: list[Request] = []
 
     def random(self) -> float:
-        return random.random()
+        return SystemRandom().random()  # the shared generator may be seeded, and is the program's
 
     def enqueue(self, cell: Cell) -> None:
         if not cell.queued:
