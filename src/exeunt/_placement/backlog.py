@@ -60,12 +60,12 @@ class Backlog:
                 self.controls_taken += message is None
                 if proxy is not None and (left := stops.pop(proxy) - 1) > 0:
                     stops[proxy] = left
-            elif proxy.dead or proxy in stops or _is_given_up(message):
+            elif proxy.dead or proxy in stops or (message[3] and message[3]._outcome):
                 self._take_back(frame, proxy, message, "dropped")
                 continue
             frames.append(frame)
-            if entries:
-                size -= weight(frame)
+            is_plain = message is not None and type(message[1]) is tuple
+            size -= _FRAME_WEIGHT if is_plain else weight(frame)
         return frames
 
     def trim(self) -> None:
