@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -20,12 +20,19 @@ class Errands:
 
     Args:
         ended: Is run as a turn, with how one has ended, its token and its value.
+        caller: Calls a service with its step, in place of `call`.
     """
 
-    def __init__(self, ctx: Context[Any], ended: Callable[[Ending, str, Any], Any]) -> None:
+    def __init__(
+        self,
+        ctx: Context[Any],
+        ended: Callable[[Ending, str, Any], Any],
+        caller: Callable[..., Awaitable[Any]] | None = None,
+    ) -> None:
+        self._call = caller or partial(call, ctx.run_in_thread)
         self._ctx = ctx
         self._ended = ended
-        self._running: dict[str, Timer | Job[Any]] = {}
+        self._running: dict[str, Timer | Job[Any] | None] = {}  # `None` once it has returned
         self._watchers: dict[Deferred[bool], str | None] = {}
 
     def follow(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
@@ -33,7 +40,8 @@ class Errands:
         if running:
             wanted = {timer.token for timer in timers} | {call.token for call in calls}
             for token in [token for token in running if token not in wanted]:
-                running.pop(token).cancel()
+                if (errand := running.pop(token)) is not None:
+                    errand.cancel()
         for timer in timers:
             if (token := timer.token) not in running:
                 seconds = max(0, seconds_left.get(token, timer.milliseconds / 1000))
@@ -45,9 +53,15 @@ class Errands:
             self._answer(instance)
 
     def cancel(self) -> None:
-        running, self._running = self._running, {}
-        for errand in running.values():
-            errand.cancel()
+        self.pause()
+        self._running = {}
+
+    def pause(self) -> None:
+        """Stop all. The next `follow` starts them again, but for services that have returned."""
+        for token, errand in list(self._running.items()):
+            if errand is not None:
+                del self._running[token]
+                errand.cancel()
 
     def watch(self, instance: Instance[Any], state: str | None) -> Deferred[bool]:
         if state is not None:
@@ -77,7 +91,7 @@ class Errands:
         """A thread cannot be cancelled, but can see that its scope has been."""
         step = invocation.step
         try:
-            return await call(self._ctx, invocation.service, step)
+            return await self._call(invocation.service, step)
         except BaseException:
             step.scope.cancel()
             raise
@@ -85,6 +99,7 @@ class Errands:
     def _returned(self, token: str, job: Job[Any]) -> Any:
         if self._running.get(token) is not job:
             return None
+        self._running[token] = None
         try:
             output = job.result()
         except BaseException as error:
@@ -92,11 +107,11 @@ class Errands:
         return self._ended("resolve", token, output)
 
 
-async def call(ctx: Context[Any], function: Any, *args: object) -> Any:
+async def call(in_thread: Callable[..., Awaitable[Any]], function: Any, *args: object) -> Any:
     """Call a user's function. One that is not async may block, so it gets a thread."""
     if inspect.iscoroutinefunction(function):
         return await function(*args)
-    result = await ctx.run_in_thread(function, *args)
+    result = await in_thread(function, *args)
     return await result if inspect.isawaitable(result) else result
 
 

@@ -13,11 +13,12 @@ from typing import Any
 
 import click
 
-from exeunt import Actor, ShutdownIncomplete, System
+from exeunt import Actor, ShutdownIncomplete, System, _forks
 from exeunt._cli import swarm_file
 from exeunt._runtime.text import printable
 from exeunt.store import StoreError
-from exeunt.swarm import Swarm, SwarmError, Task
+from exeunt.swarm import Command, Swarm, SwarmError, Task
+from exeunt.swarm._task import LONGEST_OUTPUT
 
 _REFRESH = 0.1
 _SHORTEST_TOKEN = 16
@@ -78,7 +79,9 @@ def serve(file: Path, http: bool, host: str, port: int, token: str | None) -> No
         raise click.ClickException(printable(str(error))) from None
     from exeunt._cli.swarm_tools import make_server
 
-    server = make_server(partial(_open, agents, settings), list(agents), token if http else None)
+    commands = {name for name, agent in agents.items() if isinstance(agent, Command)}
+    open_swarm = partial(_open, agents, settings)
+    server = make_server(open_swarm, list(agents), token if http else None, commands)
     mcp_host = Host(server, Actor.spec(), host=host)
     if http:
         import uvicorn
@@ -104,10 +107,13 @@ async def _try_store(settings: dict[str, Any]) -> None:
 
 
 async def _run(agents: Any, settings: Any, agent: str, texts: tuple[str, ...]) -> list[Task]:
-    running = asyncio.current_task()
+    running, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert running is not None
-    with suppress(NotImplementedError):
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    with _forks.catching([signal.SIGTERM], lambda _: loop.call_soon_threadsafe(running.cancel)):
+        return await _follow(agents, settings, agent, texts)
+
+
+async def _follow(agents: Any, settings: Any, agent: str, texts: tuple[str, ...]) -> list[Task]:
     shown: dict[str, str] = {}
     tasks: list[Task] = []
     async with _open(agents, settings) as opened:
@@ -130,4 +136,6 @@ def _progress(task: Task) -> str:
     latest = task.output[-500:].rstrip().rpartition("\n")[2] if task.status == "running" else ""
     detail = task.error or latest
     status = task.status.replace("_", " ")
-    return printable(f"{task.agent}: {status}{attempt}{': ' * bool(detail)}{detail}")
+    cut = f" (output truncated to its last {LONGEST_OUTPUT:,} characters)"
+    status += attempt + cut * (task.truncated and task.is_final)
+    return printable(f"{task.agent}: {status}{': ' * bool(detail)}{detail}")

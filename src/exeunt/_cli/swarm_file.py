@@ -25,6 +25,7 @@ _SETTINGS = (
     "max_inbox",
     "max_message_size",
     "max_history",
+    "max_handoffs",
 )
 _OF_ANY = ("placement", "shutdown_timeout")
 _OF_A_COMMAND = ("input", "retry_on", "cwd", "env")

@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated, Any, TypeVar
 
@@ -10,6 +10,7 @@ from mcp.server import MCPServer
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import Tool
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
@@ -32,11 +33,33 @@ class _OneToken:
         return AccessToken(token=token, client_id="operator", scopes=[])
 
 
+class _StrictServer(MCPServer[None]):
+    """The SDK ignores an unknown argument, so a misspelt one would silently take its default."""
+
+    async def list_tools(self) -> list[Tool]:
+        tools = await super().list_tools()
+        for tool in tools:
+            tool.input_schema = tool.input_schema | {"additionalProperties": False}
+        return tools
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        for tool in await self.list_tools():
+            known = list(tool.input_schema["properties"])
+            if tool.name == name and (unknown := [key for key in arguments if key not in known]):
+                raise ToolError(
+                    f"{name} has no argument {', '.join(map(show, unknown[:10]))}. "
+                    f"It takes {', '.join(known)}."
+                )
+        return await super().call_tool(name, arguments, context)
+
+
 def make_server(
     open_swarm: Callable[[], AbstractAsyncContextManager[Swarm]],
     agents: Sequence[str],
     token: str | None,
+    commands: Container[str] = (),
 ) -> MCPServer[None]:
+    """`commands` are the agents that cannot read an inbox."""
     swarm: Swarm
 
     @asynccontextmanager
@@ -54,7 +77,7 @@ def make_server(
         settings = {"issuer_url": "http://127.0.0.1", "resource_server_url": None}
         auth = {"auth": AuthSettings.model_validate(settings), "token_verifier": _OneToken(token)}
     choices = f"The agents are: {', '.join(agents)}."
-    server = MCPServer(
+    server = _StrictServer(
         "exeunt-swarm", instructions=choices, lifespan=lifespan, log_level="WARNING", **auth
     )
 
@@ -64,13 +87,19 @@ def make_server(
 
     @server.tool()
     async def status(id: str) -> dict[str, Any]:
-        """A task as it is now, with its output so far."""
+        """A task as it is now, with its output so far: only the end of it, if `truncated`."""
         return _as_json(await _told(swarm.status(id)))
 
     @server.tool()
     async def send(id: str, message: str) -> str:
         """Put a message into an unfinished task's inbox."""
+        agent = (await _told(swarm.status(id))).agent
         await _told(swarm.send(id, message))
+        if agent in commands:
+            return (
+                f"It is in the inbox, but {agent} is a command, which cannot read that. Only a "
+                "successor could. To tell a command something, use handoff with a note."
+            )
         return "Sent."
 
     @server.tool()

@@ -15,6 +15,7 @@ from exeunt.durable._handle import Handle, check_scope
 from exeunt.durable._owner import FLUSH_GRACE, Owner, Setup
 from exeunt.durable._reentry import refuse_reentry
 from exeunt.store import Store
+from exeunt.store._values import check_bounds
 
 C = TypeVar("C")
 
@@ -72,11 +73,14 @@ class Durable(Generic[C]):
     ) -> Coroutine[Any, Any, Handle[C]]:
         """Recover the instance `id`, or else start it with `input` and `context`.
 
-        Raises `AlreadyOwned` if it is open elsewhere; with `take_over`, that owner is fenced off.
+        Raises `AlreadyOwned` if it is open elsewhere; with `take_over`, that owner is fenced off,
+        and has up to 4 s to stop. Overdue timers run before any event.
         The scope's values are those of the start, of replays and of steps that have no caller.
         """
         refuse_reentry((self._setup.store, id))
         self._setup.store.stream(id, self._setup.kind)  # which checks the id
+        check_bounds(input, "The input")
+        check_bounds(context, "The context")
         machine, scope = self._setup.machine, check_scope(scope)
         machine = machine if context is None else machine.with_context(context)
         return self._open(id, partial(machine.start, input, scope=scope), scope, take_over)

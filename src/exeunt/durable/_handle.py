@@ -6,10 +6,11 @@ from typing import Any, Generic, Literal, TypeVar, final
 
 from exeunt import Ref, Reply
 from exeunt.charts import Instance, Raise, Result, Scope
-from exeunt.durable._journal import Journal, as_json
+from exeunt.durable._journal import Journal
 from exeunt.durable._outbox import CARRYING_OUT
 from exeunt.durable._owner import Owner
 from exeunt.durable._reentry import refuse_reentry
+from exeunt.store._values import as_json
 
 C = TypeVar("C")
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from exeunt import Context, Deferred, Job
-from exeunt._hosting import call
+from exeunt.durable._calls import Calls
 from exeunt.durable._journal import Journal
 from exeunt.store import StoreError
 
@@ -26,26 +26,31 @@ class Outbox:
         ctx: Context[Any],
         id: str,
         journal: Journal,
+        calls: Calls,
         on_effect: Callable[[Any, str], object] | None,
         store_failed: Callable[[StoreError], object],
     ) -> None:
         self._ctx = ctx
         self._id = id
         self._journal = journal
+        self._calls = calls
         self._on_effect = on_effect
         self._store_failed = store_failed
         self._job: Job[None] | None = None
         self._done: str | None = None  # carried out, but not yet recorded as such
         self._waiters: list[Deferred[None]] = []
-        self._failing = False
+        self._failing = self._paused = False
 
     def wake(self) -> None:
+        self._paused = False
         if self._journal.outbox and self._job is None and self._on_effect is not None:
             self._job = self._ctx.start_job(self._work(), self._ended)
 
-    def cancel(self) -> None:
-        if self._job is not None:
+    def pause(self) -> None:
+        """Stop until the next `wake`."""
+        if self._job is not None and not self._paused:
             self._job.cancel()
+        self._paused = True
 
     def idle(self) -> Deferred[None]:
         """Answers once there is nothing to do, or nothing but to retry."""
@@ -56,7 +61,7 @@ class Outbox:
 
     async def _work(self) -> None:
         CARRYING_OUT.set(journal := self._journal)
-        while journal.outbox:
+        while journal.outbox and not self._paused:
             name = next(iter(journal.outbox))
             if name != self._done:
                 await self._carry_out(journal.outbox[name], f"{self._id}:{name}")
@@ -68,7 +73,7 @@ class Outbox:
         pause, task = FIRST_RETRY, asyncio.current_task()
         while True:
             try:
-                await call(self._ctx, self._on_effect, effect, key)
+                await self._calls.call(self._on_effect, effect, key)
             except (Exception, asyncio.CancelledError):
                 if task is not None and task.cancelling():
                     raise
@@ -86,6 +91,7 @@ class Outbox:
         try:
             if not job.cancelled():
                 job.result()
+            if not self._paused:
                 self.wake()
         except StoreError as error:
             self._store_failed(error)

@@ -7,20 +7,26 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from exeunt import Actor, Deferred, ExitReason, Shutdown, Timer, raises
 from exeunt._hosting import Ending, Errands, describe
 from exeunt.charts import Instance, Machine, Result, Scope, StepError
-from exeunt.durable._journal import Input, Journal, NotJson, RecoveryError, as_json
+from exeunt.durable._calls import Calls
+from exeunt.durable._journal import Input, Journal, RecoveryError
 from exeunt.durable._outbox import FIRST_RETRY, SLOWEST_RETRY, Outbox, log
 from exeunt.durable._reentry import Stepping
 from exeunt.store import AlreadyOwned, Fenced, Store, StoreError
+from exeunt.store._values import OverLimit, Unstorable, as_json
 
 T = TypeVar("T")
 
 FLUSH_GRACE = 5
 REFUSALS = (StepError, StoreError, RecoveryError, TypeError, ValueError)
+
+_RELEASE_WAITS = 3  # seconds; less than the runtime gives a release
+_SLOWEST_RECOVERY = 2.0  # seconds between tries to reach the store
 
 
 @dataclass(frozen=True)
@@ -38,27 +44,34 @@ class Setup:
 
 
 class Owner(Actor):
-    """After an error of the store it cannot know what is on disk, and so recovers anew."""
+    """After an error of the store it cannot know what is on disk, and so recovers anew.
+
+    Its timers, services and effects run only while the store says that it has its claim.
+    """
 
     ask_timeout = None
 
     def __init__(self, setup: Setup, id: str) -> None:
         self._setup = setup
         self._key = (setup.store, id)
-        self._stream = setup.store.stream(id, setup.kind)
+        self._stream = setup.store.stream(id, setup.kind, self._claim_lost)
         self._journal = Journal(self._stream, id, setup.machine, setup.checkpoint_every)
         self._values: Mapping[str, Any] = {}
         self._in_doubt = False
         self._fenced: str | None = "It has not been opened."
         self._retry: Timer | None = None
         self._last_write: asyncio.Future[None] | None = None
+        self._failing: set[str] = set()  # tokens whose steps the machine refuses
         self._kept = self._closing = self._ending = False
+        self._recovered = False  # and its timers have not been set since
+        self._overdue: asyncio.Future[None] | None = None  # the last write of an overdue timer
 
     def on_start(self) -> None:
-        self.ctx.on_release(self._stream.release)
-        self._errands = Errands(self.ctx, self._ended)
+        self.ctx.on_release(self._release)
+        self._calls = calls = Calls(self.ctx)
+        self._errands = Errands(self.ctx, self._ended, calls.call)
         self._outbox = Outbox(
-            self.ctx, self._key[1], self._journal, self._setup.on_effect, self._store_failed
+            self.ctx, self._key[1], self._journal, calls, self._setup.on_effect, self._store_failed
         )
 
     async def on_stop(self, reason: ExitReason, /) -> None:
@@ -84,7 +97,6 @@ class Owner(Actor):
                 self.ctx.stop()
             raise
         self._fenced = None
-        self._resume()
         return journal
 
     @raises(*REFUSALS)
@@ -93,6 +105,7 @@ class Owner(Actor):
         answer = self.ctx.defer()
         if key is not None or self._in_doubt or self._fenced:
             return self._fire_when_sure(input, scope, key, answer)
+        self._take_overdue()
         self._take(input, scope, key, answer.reply, answer.fail)
         return answer
 
@@ -114,10 +127,13 @@ class Owner(Actor):
     def keep(self) -> bool:
         """An `open` is about to return. It must try again if this owner is on its way out."""
         self._kept = True
+        self._resume()
         return not self._closing
 
     def close(self, unless_kept: bool = False) -> None:
-        if not (self._closing or (unless_kept and self._kept)):
+        if unless_kept and self._kept:
+            self._resume()  # the `open` that was given up may have taken it back
+        elif not self._closing:
             self._closing = True
             self.ctx.start_job(self._flush_and_leave())
 
@@ -134,30 +150,68 @@ class Owner(Actor):
         if self._last_write is not None:
             await asyncio.wait([self._last_write])
 
+    async def _release(self) -> None:
+        """The claim is kept while a thread runs on. A slow store writes the release later."""
+
+        async def release() -> None:
+            if (drained := self._calls.drain()) is not None:
+                await drained
+            await self._stream.release()
+
+        self._releasing = asyncio.create_task(release())
+        await asyncio.wait([self._releasing], timeout=_RELEASE_WAITS)
+
     async def _ended(self, how: Ending, token: str, value: Any, pause: float = FIRST_RETRY) -> None:
         """No caller can be told of a failure here, so the step is tried until its state is left."""
+        self._failing.discard(token)
         if not self._awaits(token):
             await self._writes_done()  # the step that left its state may yet fail
         try:
             value = as_json(value, "The service's result")
-        except NotJson as error:
-            how, value = "reject", describe("TypeError", error)
-
-        def failed(error: Exception) -> None:
-            if self._fenced:
-                return
-            text = "A step of %r failed, and is tried again in %g s"
-            log.error(text, self._key[1], pause, exc_info=error)
-            self.ctx.tell_after(
-                pause, self._ended, how, token, value, min(2 * pause, SLOWEST_RETRY)
-            )
-
+        except Unstorable as error:
+            how, value = "reject", self._unstorable(error)
         try:
             await self._surely(self._make_sure)
-            if self._awaits(token):
-                self._take([how, token, value], Scope(self._values), None, None, failed)
         except REFUSALS as error:
-            failed(error)
+            self._try_later([how, token, value], pause, error)
+        else:
+            self._conclude([how, token, value], pause)
+
+    def _conclude(self, input: Input, pause: float) -> None:
+        """Take the step of a timer or a service, unless its state has been left."""
+        how, token, _ = input
+        try:
+            if self._awaits(token):
+                failed = partial(self._try_later, input, pause)
+                self._take(input, Scope(self._values), None, None, failed)
+        except REFUSALS as error:
+            if how == "resolve" and isinstance(error, OverLimit):  # as part of the context, say
+                self._conclude(["reject", token, self._unstorable(error)], pause)
+            else:
+                self._failing.add(token)
+                self._try_later(input, pause, error)
+
+    def _unstorable(self, error: Unstorable) -> dict[str, str]:
+        log.error("A service of %r has succeeded, but its result is lost. %s", self._key[1], error)
+        return describe("UnstorableResult", error)
+
+    def _try_later(self, input: Input, pause: float, error: Exception) -> None:
+        if not self._fenced:
+            text = "A step of %r failed, and is tried again in %g s"
+            log.error(text, self._key[1], pause, exc_info=error)
+            how, token, value = input
+            longer = min(2 * pause, SLOWEST_RETRY)
+            self.ctx.tell_after(pause, self._ended, how, token, value, longer)
+
+    def _take_overdue(self) -> None:
+        """An event that comes after a deadline must find that it has passed."""
+        if due := self._journal.due:
+            now, last = time.time(), self._last_write
+            for token in sorted((token for token in due if due[token] <= now), key=due.__getitem__):
+                if token not in self._failing:
+                    self._conclude(["elapse", token, None], FIRST_RETRY)
+            if self._last_write is not last:
+                self._overdue = self._last_write
 
     def _awaits(self, token: str) -> bool:
         tip = self._journal.tip
@@ -170,6 +224,7 @@ class Owner(Actor):
             return key is None or await self._stream.find(key) is None
 
         if await self._surely(is_new):
+            self._take_overdue()
             self._take(input, scope, key, answer.reply, answer.fail)
         else:
             answer.reply(Result(input[1], "duplicate", [], scope))
@@ -189,6 +244,8 @@ class Owner(Actor):
 
         def written(write: asyncio.Future[None]) -> None:
             stepping.end()
+            if write is self._overdue:
+                self._overdue = None
             if isinstance(error := write.exception(), Exception):
                 self._store_failed(error)
                 failed(error)
@@ -196,9 +253,7 @@ class Owner(Actor):
             self._journal.commit(pending)
             if committed is not None:
                 committed(result)
-            if not self._ending and self.ctx.ref.is_alive:
-                self._errands.follow(self._journal.instance)
-                self._outbox.wake()
+            self._follow()
 
         self._last_write = pending[0]
         self._last_write.add_done_callback(written)
@@ -210,14 +265,27 @@ class Owner(Actor):
         found = await self._journal.recover(Scope(self._values))
         if self._journal.step != known:
             self._errands.cancel()
-        self._in_doubt = False
+        if not self._stream.is_claimed:
+            raise StoreError(f"The claim on {self._key[1]!r} was lost as it was read. Try again.")
+        self._in_doubt, self._recovered = False, True
         return found
 
     def _resume(self) -> None:
-        now = time.time()
-        left = {token: due - now for token, due in self._journal.due.items()}
-        self._errands.follow(self._journal.instance, left)
-        self._outbox.wake()
+        if not (self._fenced or self._in_doubt):
+            self._take_overdue()
+            self._follow()
+
+    def _follow(self) -> None:
+        """It waits for overdue timers, so that no service starts for a state that they leave."""
+        if (
+            self._stream.is_claimed
+            and not (self._overdue or self._ending)
+            and self.ctx.ref.is_alive
+        ):
+            due, now = self._journal.due if self._recovered else {}, time.time()
+            self._recovered = False
+            self._errands.follow(self._journal.instance, {token: due[token] - now for token in due})
+            self._outbox.wake()
 
     async def _make_sure(self) -> None:
         if self._fenced:
@@ -225,6 +293,7 @@ class Owner(Actor):
         if self._in_doubt:
             with Stepping(self._key):
                 await self._recover(take_over=False)
+            self._fenced = None  # another may have had it meanwhile, and let it go
             self._resume()
 
     async def _surely(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -235,12 +304,20 @@ class Owner(Actor):
             self._store_failed(error)
             raise
 
+    def _claim_lost(self, error: StoreError) -> Awaitable[None] | None:
+        """Waits for no turn, since one may be waiting on that very store."""
+        self._errands.pause()
+        self._outbox.pause()
+        if self.ctx.ref.is_alive:
+            self._store_failed(error)
+        return self._calls.drain()
+
     def _store_failed(self, error: Exception, pause: float = FIRST_RETRY) -> None:
         if isinstance(error, (Fenced, AlreadyOwned)):
             self._fenced = self._fenced or f"{error} Open it again to take it back."
             self._errands.cancel()
             self._errands.fail_watchers(error)
-            self._outbox.cancel()
+            self._outbox.pause()
         else:
             self._in_doubt = True
             self._retry = self._retry or self.ctx.tell_after(pause, self._try_again, pause)
@@ -251,5 +328,6 @@ class Owner(Actor):
             if not self._fenced:
                 await self._make_sure()
         except StoreError as error:
-            log.warning("%r cannot go on yet: %s", self._key[1], error)
-            self._store_failed(error, min(2 * pause, SLOWEST_RETRY))
+            if pause < _SLOWEST_RECOVERY:
+                log.warning("%r cannot go on yet: %s", self._key[1], error)
+            self._store_failed(error, min(2 * pause, _SLOWEST_RECOVERY))

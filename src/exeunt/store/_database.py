@@ -1,16 +1,20 @@
-"""The tables, and what a database must do to keep them. All of it runs on the store's thread."""
+"""The tables, and what a database must do to keep them. It runs on the writer thread."""
 
 from __future__ import annotations
 
 import secrets
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from exeunt.store._errors import StoreError
 
 FORMAT = 1
+DEADLINE = 8.0  # seconds for which a database may give no answer
+
+_NAMES_AT_ONCE = 500
 
 Row = tuple[Any, ...]
 
@@ -30,35 +34,68 @@ _INDEX = "CREATE UNIQUE INDEX exeunt_keys ON exeunt_records (stream, key) WHERE 
 
 
 class Database(ABC):
-    """While it is connected it holds a lock named `owner`, by which others see that it lives."""
+    """One connection. It holds a lock named `owner`, by which others see that this store lives.
+
+    Attributes:
+        can_lose_lock: The lock can be lost while this process lives, as a server's can.
+        asked_at: When the last statement that succeeded was sent. Any thread may read it.
+        answered_at: When that statement was answered.
+    """
 
     label: str  # for messages, so with no password
-    errors: type[Exception]
+    errors: tuple[type[Exception], ...]
+    can_lose_lock = False
+    connect_deadline = DEADLINE
     begin = "BEGIN"
+    begin_reading = "BEGIN"
     for_update = ""
     table_options = ""
-    owner: int | None = None
+
+    def __init__(self) -> None:
+        self.owner = secrets.randbits(63)
+        self.is_connected = False
+        self.asked_at = self.answered_at = 0.0
 
     def connect(self) -> None:
         try:
             self.open()
             if not self._has_known_format():  # first, so that a newer file is left untouched
                 self._create_tables()
-            owner = secrets.randbits(63)
-            self.announce(owner)
-            self.owner = owner
+            self.prepare()
+            self.is_connected = True
         except BaseException:
             self.close()
             raise
 
-    def epochs(self, names: list[str]) -> dict[str, int]:
-        """Until the transaction ends, no one else can claim these streams."""
-        sql = f"SELECT name, epoch FROM exeunt_streams WHERE name IN ({','.join('?' * len(names))})"
-        return dict(self.run(sql + self.for_update, names))
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        """Each `?` takes a parameter."""
+        asked_at = time.monotonic()
+        rows = self.execute(sql, parameters)
+        self.asked_at, self.answered_at = asked_at, time.monotonic()
+        return rows
+
+    def run_for(self, sql: str, names: Collection[str], *first: object) -> list[Row]:
+        """Run a statement whose `{}` stands for a list of names, which may be of any length."""
+        rows, ordered = [], sorted(names)
+        for start in range(0, len(ordered), _NAMES_AT_ONCE):
+            some = ordered[start : start + _NAMES_AT_ONCE]
+            rows += self.run(sql.format(",".join("?" * len(some))), (*first, *some))
+        return rows
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self.writing():
+            try:
+                self.run(self.begin)
+                yield
+                self.run("COMMIT")
+            except BaseException:
+                self.roll_back()
+                raise
 
     def roll_back(self) -> None:
-        with suppress(self.errors):
-            self.run("ROLLBACK")
+        with suppress(*self.errors):
+            self.execute("ROLLBACK", ())
 
     def _create_tables(self) -> None:
         self.begin_creating()
@@ -85,16 +122,31 @@ class Database(ABC):
     def damaged(self, how: object) -> StoreError:
         return StoreError(f"{self.label} is damaged: {how}. Restore it from a backup.")
 
+    def in_use(self) -> AbstractContextManager[object]:
+        """Is entered for each piece of work."""
+        return nullcontext()
+
+    def writing(self) -> AbstractContextManager[object]:
+        """Is entered for each transaction that writes."""
+        return nullcontext()
+
     @abstractmethod
     def open(self) -> None: ...
 
     @abstractmethod
-    def close(self) -> None:
-        """Give up the connection and the lock, and set `owner` to `None`."""
+    def prepare(self) -> None:
+        """Finish connecting, now that the tables are there."""
 
     @abstractmethod
-    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        """Each `?` takes a parameter."""
+    def close(self) -> None:
+        """Give up the connection and the lock, and clear `is_connected`."""
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """From another thread: make the running statement fail, if that can be done."""
+
+    @abstractmethod
+    def execute(self, sql: str, parameters: Sequence[Any]) -> list[Row]: ...
 
     @abstractmethod
     def run_many(self, sql: str, rows: list[Row]) -> None: ...
@@ -107,10 +159,16 @@ class Database(ABC):
         """Begin a transaction that shuts out others who would create the tables."""
 
     @abstractmethod
-    def announce(self, owner: int) -> None: ...
+    def hold_lock(self) -> bool:
+        """Take this owner's lock unless it is held. Returns whether this connection now has it."""
 
     @abstractmethod
-    def is_alive(self, owner: int) -> bool: ...
+    def is_locked(self, owner: int) -> bool:
+        """Whether another owner's lock is held."""
+
+    @abstractmethod
+    def is_outage(self, error: Exception) -> bool:
+        """Whether one of `errors` would have met any other write too."""
 
     @abstractmethod
     def explain(self, error: Exception) -> StoreError:

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import re
+import socket
+import time
+from base64 import b85decode, b85encode
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from exeunt.store._database import Database, Row
+from exeunt import _forks
+from exeunt.store._database import DEADLINE, Database, Row
 from exeunt.store._errors import StoreError
 
 try:
@@ -17,64 +24,115 @@ except ImportError:
 
 _CREATING = int.from_bytes(b"exeunt")
 # With these, each end gives up a machine that has vanished after about 20 s.
-_CLIENT = {"connect_timeout": 10, "tcp_user_timeout": 20_000, "keepalives_idle": 10}
+_CLIENT = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 3,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 20_000,
+}
 _SERVER = {
     "tcp_keepalives_idle": 10,
     "tcp_keepalives_interval": 3,
     "tcp_keepalives_count": 3,
+    "tcp_user_timeout": 20_000,
     "lock_timeout": 5000,
     "idle_in_transaction_session_timeout": 4000,  # a suspended owner must not hold up its heir
+    "idle_session_timeout": 0,
 }
+_ESCAPED = "\x01"  # begins a name that the database's encoding lacks; no name has it otherwise
+_BYTES_AT_ONCE = 2**20
+
+_inherited: list[object] = []  # psycopg warns of a connection that is dropped while open
 
 
 class Postgres(Database):
     """An owner's lock is an advisory lock of its session."""
 
-    errors = psycopg.Error
+    errors = (psycopg.Error, OSError)
+    can_lose_lock = True
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    begin_reading = "BEGIN ISOLATION LEVEL REPEATABLE READ"
     for_update = " FOR UPDATE"
 
     def __init__(self, url: str) -> None:
-        try:
-            self._settings: dict[str, Any] = _CLIENT | conninfo_to_dict(url)
-        except psycopg.Error:
-            raise ValueError("The store's URL is not valid. Write postgresql://host/db.") from None
+        super().__init__()
+        self._settings: dict[str, Any] = _CLIENT | _parse(url) | {"client_encoding": "UTF8"}
         self.label = f"The PostgreSQL store {self._settings.get('dbname', '')!r}"
+        hosts = str(self._settings.get("host", "")).count(",") + 1
+        with suppress(ValueError):  # which connecting reports
+            self.connect_deadline = max(DEADLINE, hosts * int(self._settings["connect_timeout"]))
         self._connection: psycopg.Connection[Row] | None = None
+        self._socket: socket.socket | None = None  # the connection's, for other threads
+        self._has_lock = False
+        self._narrow_codec: str | None = None
 
     def open(self) -> None:
-        self._connection = psycopg.connect(**self._settings, autocommit=True)
-        for name, value in _SERVER.items():
-            self.run("SELECT set_config(?, ?, false)", (name, str(value)))
+        _forks.let_go_in_forks(self, Postgres._let_go)
+        self._connection = connection = psycopg.connect(**self._settings, autocommit=True)
+        self._socket = socket.socket(fileno=socket.dup(connection.fileno()))
+        self.run(  # an older server lacks some of them
+            "SELECT set_config(name, value, false) FROM pg_settings"
+            " JOIN unnest(?::text[], ?::text[]) AS wanted (name, value) USING (name)",
+            (list(_SERVER), list(map(str, _SERVER.values()))),
+        )
         if self.run("SHOW synchronous_commit") == [("off",)]:
             self.run("SET synchronous_commit = on")
+        encoding = connection.info.parameter_status("server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            self.run("SELECT set_config('client_encoding', ?, false)", (encoding,))
+            self._narrow_codec = connection.info.encoding
+
+    def prepare(self) -> None:
+        """Keep to these tables, whatever schemas are made later."""
+        self.run("SELECT set_config('search_path', quote_ident(?), false)", (self._schema(),))
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-        self._connection = self.owner = None
+        ends = (self._connection, self._socket)
+        self._connection = self._socket = self._narrow_codec = None
+        self.is_connected = self._has_lock = False
+        for end in ends:
+            if end is not None:
+                end.close()
 
-    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+    def interrupt(self) -> None:
+        if (end := self._socket) is not None:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def execute(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
         assert self._connection is not None
-        cursor = self._connection.execute(sql.replace("?", "%s"), parameters)
-        return cursor.fetchall() if cursor.description else []
+        cursor = self._connection.execute(sql.replace("?", "%s"), self._escape(parameters))
+        rows = cursor.fetchall() if cursor.description else []
+        return [tuple(map(_unescape, row)) for row in rows] if self._narrow_codec else rows
 
     def run_many(self, sql: str, rows: list[Row]) -> None:
+        """In parts, so that a long write is seen to make progress."""
         assert self._connection is not None
-        self._connection.cursor().executemany(sql.replace("?", "%s"), rows)
+        part, size = [], 0
+        for number, row in enumerate(rows, 1):
+            part.append(self._escape(row))
+            size += sum(len(cell) for cell in row if type(cell) is str)
+            if size > _BYTES_AT_ONCE or number == len(rows):
+                asked_at = time.monotonic()
+                self._connection.cursor().executemany(sql.replace("?", "%s"), part)
+                self.asked_at, self.answered_at = asked_at, time.monotonic()
+                part, size = [], 0
 
     def has_tables(self) -> bool:
-        sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = current_schema()"
-        return bool(self.run(sql, ("exeunt_format",)))
+        return self._schema() is not None
 
     def begin_creating(self) -> None:
         self.run(self.begin)
         self.run("SELECT pg_advisory_xact_lock(?::bigint)", (_CREATING,))
 
-    def announce(self, owner: int) -> None:
-        self.run("SELECT pg_advisory_lock(?::bigint)", (owner,))
+    def hold_lock(self) -> bool:
+        """An earlier session of this store keeps the lock until the server has ended it."""
+        if not self._has_lock:
+            [(self._has_lock,)] = self.run("SELECT pg_try_advisory_lock(?::bigint)", (self.owner,))
+        return self._has_lock
 
-    def is_alive(self, owner: int) -> bool:
+    def is_locked(self, owner: int) -> bool:
         """The server takes a moment to end the session of a process that has just died."""
         self.run("SAVEPOINT probe")
         self.run("SET LOCAL lock_timeout = 500")
@@ -86,9 +144,66 @@ class Postgres(Database):
             self.run("ROLLBACK TO probe")
         return False
 
+    def is_outage(self, error: Exception) -> bool:
+        waits = (psycopg.errors.LockNotAvailable, psycopg.errors.QueryCanceled)
+        return self._connection is None or self._connection.closed or isinstance(error, waits)
+
     def explain(self, error: Exception) -> StoreError:
         text = " ".join(str(error).split())
         if self._connection is None or self._connection.closed:
             self.close()
             return StoreError(f"{self.label} is out of reach: {text}")
         return StoreError(f"{self.label} has failed: {text}")
+
+    def _schema(self) -> str | None:
+        """The first on the search path that has a store."""
+        rows = self.run(
+            "SELECT schemaname FROM pg_tables WHERE tablename = 'exeunt_format'"
+            " AND schemaname = ANY(current_schemas(false))"
+            " ORDER BY array_position(current_schemas(false), schemaname)"
+        )
+        return rows[0][0] if rows else None
+
+    def _escape(self, cells: Sequence[Any]) -> Sequence[Any]:
+        codec = self._narrow_codec
+        return cells if codec is None else [_escape(cell, codec) for cell in cells]
+
+    def _let_go(self) -> None:
+        """To close the connection would end the parent's session, so its socket is replaced."""
+        _inherited.append(connection := self._connection)
+        if self._socket is not None:
+            self._socket.close()
+        if connection is not None and not connection.closed:
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
+
+
+def _escape(cell: object, codec: str) -> object:
+    if not isinstance(cell, str) or cell.isascii():
+        return cell
+    if cell.encode(codec, "ignore").decode(codec) == cell:
+        return cell
+    return _ESCAPED + b85encode(cell.encode()).decode()
+
+
+def _unescape(cell: object) -> object:
+    if isinstance(cell, str) and cell.startswith(_ESCAPED):
+        return b85decode(cell[1:]).decode()
+    return cell
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """Refuse a URL in which part of a password could be taken for something that errors show."""
+    rest = url.partition("://")[2]
+    user = found[0] if (found := re.match(r"[^@/]*@", rest)) else ""
+    place = rest.removeprefix(user).partition("?")[0]
+    cut_short = ":" in user + place.rpartition("@")[0] and "@" in place
+    if not cut_short and not re.search(r"[?&](ssl)?password=", user):
+        with suppress(psycopg.Error, ValueError):  # their text has the URL, so none is a cause
+            settings = conninfo_to_dict(url)
+            if re.fullmatch(r"[\d,\s]*", str(settings.get("port", ""))):
+                return settings
+    raise ValueError(
+        "The store's URL is not valid. Write postgresql://user:password@host/db, and within each "
+        "part write / as %2F, @ as %40, ? as %3F, & as %26 and % as %25."
+    )

@@ -2,49 +2,83 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
+from exeunt import _forks
 from exeunt.store._database import Database, Row
 from exeunt.store._errors import StoreError
+from exeunt.store._file_locks import FileLocks
 
 _PATIENCE = 5.0
+_FORK_WAITS = 0.25
+
+_open: WeakSet[Sqlite] = WeakSet()
+_forking = threading.local()
+_inherited: list[object] = []  # to close a parent's connection could change the parent's files
 
 
 class Sqlite(Database):
-    """An owner's lock is an empty database beside the real one, which it keeps locked.
+    """A file in WAL mode. Its owner's lock is in `FileLocks`, and ends only with its process."""
 
-    SQLite's own locks work on every system, end with their process, and do not pass to a fork.
-    """
-
-    errors = sqlite3.Error
+    errors = (sqlite3.Error, OSError)
     begin = "BEGIN IMMEDIATE"
     table_options = " WITHOUT ROWID"
 
     def __init__(self, path: str) -> None:
+        super().__init__()
         self._path = Path(path).resolve()
         self.label = f"The store {str(self._path)!r}"
         self._connection: sqlite3.Connection | None = None
-        self._lock: sqlite3.Connection | None = None
+        self._locks = FileLocks(self._path)
+        self._in_use = threading.Lock()
 
     def open(self) -> None:
+        _open.add(self)
+        _forks.let_go_in_forks(self, Sqlite._let_go)
         self._connection = sqlite3.connect(self._path, timeout=_PATIENCE, isolation_level=None)
         self.run("PRAGMA synchronous = FULL")
         self.run("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
 
-    def close(self) -> None:
-        for connection in (self._connection, self._lock):
-            if connection is not None:
-                connection.close()
-        if self.owner is not None:
-            self._remove_lock(self.owner)
-        self._connection = self._lock = self.owner = None
+    def prepare(self) -> None:
+        self._use_wal()
+        self.has_tables()  # a read, which makes the -shm file
+        _wait_until(lambda: self._locks.open(self.owner))
 
-    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
+    def close(self) -> None:
+        self._locks.unlock()  # first, or SQLite could not remove its log
+        if self._connection is not None:
+            self._connection.close()
+        self._locks.close()
+        self._connection, self.is_connected = None, False
+        _open.discard(self)
+
+    def interrupt(self) -> None:
+        """A wait for the disk cannot be cut short."""
+
+    def in_use(self) -> AbstractContextManager[object]:
+        return self._in_use
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        waited = _wait_until(self._locks.begin_writing)
+        try:
+            if waited:  # the two waits share one deadline
+                self._set_patience(_PATIENCE - waited)
+            yield
+        finally:
+            self._locks.end_writing()
+            if waited:
+                self._set_patience(_PATIENCE)
+
+    def execute(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
         assert self._connection is not None
         return self._connection.execute(sql, parameters).fetchall()
 
@@ -68,24 +102,15 @@ class Sqlite(Database):
         self._use_wal()
         self.run(self.begin)
 
-    def announce(self, owner: int) -> None:
-        self._use_wal()
-        self._lock = sqlite3.connect(self._lock_path(owner), isolation_level=None)
-        self._lock.execute("PRAGMA journal_mode = OFF")
-        self._lock.execute("BEGIN EXCLUSIVE")
+    def hold_lock(self) -> bool:
+        self._locks.keep_owner_file(self.owner)
+        return True
 
-    def is_alive(self, owner: int) -> bool:
-        path = self._lock_path(owner)
-        try:
-            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
-                probe.execute("SELECT 1 FROM sqlite_master")
-        except sqlite3.OperationalError as error:
-            if _code(error) == sqlite3.SQLITE_BUSY:
-                return True
-            if path.exists():
-                raise
-        self._remove_lock(owner)
-        return False
+    def is_locked(self, owner: int) -> bool:
+        return self._locks.is_held_by(owner)
+
+    def is_outage(self, error: Exception) -> bool:
+        return _code(error) == sqlite3.SQLITE_BUSY
 
     def explain(self, error: Exception) -> StoreError:
         if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
@@ -111,13 +136,47 @@ class Sqlite(Database):
             else:
                 return
 
-    def _lock_path(self, owner: int) -> Path:
-        return self._path.with_name(f"{self._path.name}-owner-{owner:x}")
+    def _set_patience(self, seconds: float) -> None:
+        self.run(f"PRAGMA busy_timeout = {max(0, round(seconds * 1000))}")
 
-    def _remove_lock(self, owner: int) -> None:
-        with suppress(OSError):
-            self._lock_path(owner).unlink()
+    def _let_go(self) -> None:
+        _inherited.append(self._connection)
+        self._locks.let_go()
+
+
+def _wait_until(locked: Callable[[], bool]) -> float:
+    """Try for a lock until `_PATIENCE` is over. Returns the seconds waited."""
+    began, waited = time.monotonic(), 0.0
+    while not locked():
+        if waited > _PATIENCE:
+            raise BlockingIOError("database is locked")
+        time.sleep(min(0.0005 + waited / 10, 0.01))
+        waited = time.monotonic() - began
+    return waited
 
 
 def _code(error: Exception) -> int:
+    if isinstance(error, BlockingIOError):
+        return sqlite3.SQLITE_BUSY
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def _before_fork() -> None:
+    """Let transactions end. In a fork, SQLite would believe for good that one held the file."""
+    deadline = time.monotonic() + _FORK_WAITS
+    _forking.held = [
+        database._in_use
+        for database in list(_open)
+        if database._in_use.acquire(timeout=max(0, deadline - time.monotonic()))
+    ]
+
+
+def _after_fork() -> None:
+    while _forking.held:
+        _forking.held.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_open.clear
+    )

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import re
 from functools import partial
 from typing import Self, final
 
 from exeunt.store._database import Database
-from exeunt.store._desk import Desk
 from exeunt.store._errors import StoreError
+from exeunt.store._lease import Claim, OnLost
 from exeunt.store._sqlite import Sqlite
-from exeunt.store._stream import Stream
+from exeunt.store._stream import Stream, check_name
+from exeunt.store._writer import Writer
 
 
 @final
@@ -22,25 +25,31 @@ class Store:
 
     def __init__(self, url: str) -> None:
         self._database = _database(url)
-        self._opened: Desk | None = None
+        self._opened: Writer | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened is not None:
             raise RuntimeError("A store can be entered only once. Make a new one.")
-        self._opened = desk = Desk(self._database)
+        self._opened = writer = Writer(self._database)
         try:
-            await desk.submit(lambda: None)  # which connects
+            await writer.submit("read", None, lambda: None)  # which connects
         except BaseException:
-            await desk.close()
+            await writer.close()
             raise
         return self
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
-        await self._desk.close()
+        await self._writer.close()
 
-    def stream(self, name: str, kind: str) -> Stream:
-        """A name belongs to the `kind` of writer that first claims it."""
-        return Stream(self._desk, name, ascii(kind)[1:-1])
+    def stream(self, name: str, kind: str, on_lost: OnLost | None = None) -> Stream:
+        """A name belongs to the `kind` of writer that first claims it.
+
+        Args:
+            on_lost: Is called on the claimer's loop if the claim is lost: with `Fenced` if another
+                has taken it, or with a `StoreError` if the store is out of reach. It must stop what
+                the claim was for. If it returns an awaitable, the next owner waits for that.
+        """
+        return Stream(self._writer, Claim(check_name(name), ascii(kind)[1:-1], on_lost))
 
     async def names(self, kind: str) -> list[str]:
         """The streams of one kind that have a record or an item, sorted."""
@@ -49,11 +58,12 @@ class Store:
             "EXISTS (SELECT 1 FROM exeunt_records WHERE stream = name) OR "
             "EXISTS (SELECT 1 FROM exeunt_items WHERE stream = name))"
         )
-        rows = await self._desk.submit(partial(self._database.run, sql, (ascii(kind)[1:-1],)))
+        read = partial(self._database.run, sql, (ascii(kind)[1:-1],))
+        rows = await self._writer.submit("read", None, read)
         return sorted(name for (name,) in rows)
 
     @property
-    def _desk(self) -> Desk:
+    def _writer(self) -> Writer:
         if self._opened is None:
             raise StoreError(f"{self._database.label} is not open. Use it inside `async with`.")
         return self._opened
@@ -66,6 +76,15 @@ def _database(url: object) -> Database:
 
         return Postgres(str(url))
     if scheme == "sqlite" and rest[:1] == "/" and rest[1:] not in ("", ":memory:"):
+        _refuse_query(rest[1:])
         return Sqlite(rest[1:])
     # The URL is not repeated, since it may hold a password.
     raise ValueError("That is not a store's URL. Write sqlite:///state.db or postgresql://host/db.")
+
+
+def _refuse_query(path: str) -> None:
+    """A `?` is part of the path only if a file or folder of that name is there already."""
+    _, mark, query = path.rpartition("?")
+    if mark and not os.path.exists(path.removesuffix(query) + query.partition("/")[0]):
+        query = re.sub(r"(?i)(key|pass\w*|pwd)=.*", r"\1=...", path.partition("?")[2])
+        raise ValueError(f"A SQLite store's URL takes no query. Remove {'?' + query!r:.200}.")

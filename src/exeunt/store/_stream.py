@@ -1,21 +1,25 @@
-"""One writer's way to one stream."""
+"""Reads and appends the records of one stored stream. Writing needs a claim."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, final
 from zlib import crc32
 
 from exeunt.store._database import Row
-from exeunt.store._desk import Claim, Desk, Write
 from exeunt.store._errors import StoreError
+from exeunt.store._lease import Claim
+from exeunt.store._values import encode
+from exeunt.store._writer import Writer
 
 LONGEST_NAME = 255
-LARGEST_VALUE = 16 * 2**20
+
+_PAGE = 200  # rows in one statement, so that a long read is seen to make progress
+_LAST_NUMBER = 2**63 - 1
 
 _APPEND = "INSERT INTO exeunt_records VALUES (?, ?, ?, ?, ?)"
 _REPLACE = "DO UPDATE SET data = excluded.data, crc = excluded.crc"
@@ -25,8 +29,6 @@ _CHECKPOINT = (
 _PUT = f"INSERT INTO exeunt_items VALUES (?, ?, ?, ?) ON CONFLICT (stream, key) {_REPLACE}"
 _DELETE = "DELETE FROM exeunt_items WHERE stream = ? AND key = ?"
 
-_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-
 
 @final
 class Stream:
@@ -35,20 +37,28 @@ class Stream:
     Anyone may read. To write, `claim` it first.
     """
 
-    def __init__(self, desk: Desk, name: str, kind: str) -> None:
-        self._desk = desk
-        self._name = check_name(name)
-        self._kind = kind
-        self._claim = Claim(name)
+    def __init__(self, writer: Writer, claim: Claim) -> None:
+        self._writer = writer
+        self._claim = claim
+        self._name = claim.name
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether it has been claimed, and has since been neither released nor lost."""
+        return self._claim.is_held
 
     async def claim(self, *, take_over: bool = False) -> None:
-        """Become its one writer. Without `take_over`, a living one means `AlreadyOwned`."""
-        await self._desk.submit(partial(self._desk.claim, self._claim, self._kind, take_over))
+        """Become its one writer. Without `take_over`, a living one means `AlreadyOwned`.
+
+        If its last writer may still be acting, this waits up to 4 s for that one to stop.
+        """
+        self._claim.loop = asyncio.get_running_loop()
+        await self._writer.submit("claim", self._claim, take_over)
 
     async def release(self) -> None:
         """Let another writer have it. Closing the store does so too, as does a crash."""
         with suppress(StoreError):
-            await self._desk.submit(partial(self._desk.release, self._claim))
+            await self._writer.submit("release", self._claim)
 
     def write(
         self,
@@ -64,56 +74,82 @@ class Stream:
         A record and a checkpoint are each a number and a value. `key` is for `find`. After a
         `StoreError` the write may or may not be there, so claim the stream again, and read.
         """
-        name = self._name
-        statements: list[tuple[str, Row]] = []
+        name, gone = self._name, set(map(check_name, delete))
+        statements: list[tuple[str, Row]] = [(_DELETE, (name, one)) for one in gone]
         if record is not None:
-            row = (name, record[0], *_encode(record[1]), key if key is None else check_name(key))
+            row = (name, *_numbered(record), key if key is None else check_name(key))
             statements.append((_APPEND, row))
         if checkpoint is not None:
-            statements.append((_CHECKPOINT, (name, checkpoint[0], *_encode(checkpoint[1]))))
-        if put:
-            statements += ((_PUT, (name, check_name(k), *_encode(v))) for k, v in put.items())
-        for gone in delete:
-            statements.append((_DELETE, (name, check_name(gone))))
-        return self._desk.submit(Write(self._claim, statements))
+            statements.append((_CHECKPOINT, (name, *_numbered(checkpoint))))
+        for one, value in put.items() if put else ():
+            if one not in gone:
+                statements.append((_PUT, (name, check_name(one), *_encode(value))))
+        return self._writer.submit("write", self._claim, statements)
 
     async def read(self, upto: int | None = None) -> tuple[Any, dict[int, Any]]:
         """The last checkpoint up to a number, or `None`; and the records from it to that number."""
-        upto = 2**62 if upto is None else upto
-        rows = await self._query(
-            "SELECT number, data, crc FROM exeunt_checkpoints WHERE stream = ? AND number <= ?"
-            " ORDER BY number DESC LIMIT 1",
-            upto,
-        )
-        first, checkpoint = next(iter(self._decode(rows).items()), (0, None))
-        rows = await self._query(
-            "SELECT number, data, crc FROM exeunt_records WHERE stream = ?"
-            " AND number BETWEEN ? AND ? ORDER BY number",
-            *(first, upto),
-        )
-        records = self._decode(rows)
-        if list(records) != list(range(first, first + max(len(records), checkpoint is not None))):
-            raise self._desk.database.damaged(f"{self._name!r} lacks a record after {first}")
-        return checkpoint, records
+        read = partial(self._read, _LAST_NUMBER if upto is None else upto)
+        found: tuple[Any, dict[int, Any]] = await self._writer.submit("read", self._claim, read)
+        return found
 
     async def find(self, key: str) -> int | None:
         """The number of the record that was written with `key`."""
         sql = "SELECT number FROM exeunt_records WHERE stream = ? AND key = ?"
-        rows = await self._query(sql, check_name(key))
+        read = partial(self._writer.database.run, sql, (self._name, check_name(key)))
+        rows = await self._writer.submit("read", self._claim, read)
         return int(rows[0][0]) if rows else None
 
     async def items(self) -> dict[str, Any]:
-        sql = "SELECT key, data, crc FROM exeunt_items WHERE stream = ?"
-        return self._decode(sorted(await self._query(sql)))
+        items: dict[str, Any] = await self._writer.submit("read", self._claim, self._read_items)
+        return items
 
-    def _query(self, sql: str, *parameters: object) -> Awaitable[list[Row]]:
-        return self._desk.submit(partial(self._desk.database.run, sql, (self._name, *parameters)))
+    # On the writer thread, whose stack has room to decode whatever any stack could encode.
+
+    def _read(self, upto: int) -> tuple[Any, dict[int, Any]]:
+        db = self._writer.database
+        rows = db.run(
+            "SELECT number, data, crc FROM exeunt_checkpoints WHERE stream = ? AND number <= ?"
+            " ORDER BY number DESC LIMIT 1",
+            (self._name, upto),
+        )
+        first, checkpoint = next(iter(self._decode(rows).items()), (0, None))
+        sql = (
+            "SELECT number, data, crc FROM exeunt_records WHERE stream = ? AND number <= ?"
+            " AND number > ? ORDER BY number"
+        )
+        records = self._decode(self._pages(sql, upto, after=first - 1))
+        if list(records) != list(range(first, first + max(len(records), checkpoint is not None))):
+            raise db.damaged(f"{self._name!r} lacks a record after {first}")
+        return checkpoint, records
+
+    def _read_items(self) -> dict[str, Any]:
+        db = self._writer.database
+        sql = "SELECT key, data, crc FROM exeunt_items WHERE stream = ? AND key > ? ORDER BY key"
+        db.run(db.begin_reading)
+        try:
+            rows = self._pages(sql, after="")
+        finally:
+            db.roll_back()
+        return self._decode(sorted(rows))
+
+    def _pages(self, sql: str, *parameters: object, after: object) -> list[Row]:
+        rows: list[Row] = []
+        while True:
+            page = self._writer.database.run(
+                f"{sql} LIMIT {_PAGE}", (self._name, *parameters, after)
+            )
+            rows += page
+            if len(page) < _PAGE:
+                return rows
+            after = page[-1][0]
 
     def _decode(self, rows: list[Row]) -> dict[Any, Any]:
+        values = {}
         for position, data, crc in rows:
             if not isinstance(data, str) or crc32(data.encode()) != crc:
-                raise self._desk.database.damaged(f"{position!r} of {self._name!r} has changed")
-        return {position: json.loads(data) for position, data, _ in rows}
+                raise self._writer.database.damaged(f"{position!r} of {self._name!r} has changed")
+            values[position] = json.loads(data)
+        return values
 
 
 def check_name(name: object) -> str:
@@ -123,11 +159,13 @@ def check_name(name: object) -> str:
     return name
 
 
+def _numbered(pair: tuple[int, Any]) -> Row:
+    number = pair[0]
+    if not (isinstance(number, int) and 0 <= number <= _LAST_NUMBER):
+        raise ValueError(f"{number!r:.100} cannot number a record. Give an int, counting from 0.")
+    return int(number), *_encode(pair[1])
+
+
 def _encode(value: object) -> tuple[str, int]:
-    text = _to_json(value)
-    if len(text) > LARGEST_VALUE:
-        raise ValueError(
-            f"A value of {len(text):,} bytes is over the limit of {LARGEST_VALUE:,}. "
-            "Keep it elsewhere, and store where it is."
-        )
+    text = encode(value)
     return text, crc32(text.encode())

@@ -16,7 +16,7 @@ from exeunt.swarm._task import Retryable, SwarmError, Tail, check_seconds
 from exeunt.swarm._work import Work
 
 _LONGEST_ARGUMENT = 120_000  # bytes; Linux takes 131,072
-_STDERR_SHOWN = 2000
+_SHOWN_IN_ERROR = 2000
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,11 @@ class Command:
             process = await work.ctx.start_process(argv, **options)
         except OSError as error:
             raise CommandFailed(f"It could not be started: {error}") from None
+        # Released before the process, which must not be held up as it ends.
+        work.ctx.on_release(work._output.drain)
         output, errors = Tail(), Tail()
-        readers.append(asyncio.create_task(_read(process.stdout, output.add, work.emit)))
-        readers.append(asyncio.create_task(_read(process.stderr, errors.add)))
+        readers.append(asyncio.create_task(_read(process.stdout, output, work)))
+        readers.append(asyncio.create_task(_read(process.stderr, errors)))
         if process.stdin is not None:
             process.stdin.write(prompt)
             process.stdin.close()
@@ -118,7 +120,8 @@ class Command:
             return str(output)
         how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
         failure = Retryable if status in self.retry_on else CommandFailed
-        raise failure(f"It {how}. {str(errors)[-_STDERR_SHOWN:]}".strip())
+        said = str(errors).strip() or str(output).strip()
+        raise failure(f"It {how}. {said[-_SHOWN_IN_ERROR:]}".strip())
 
 
 class CommandFailed(Exception):
@@ -133,14 +136,16 @@ def _prompt(text: str, note: str | None, output: str) -> bytes:
     return text.encode(errors="replace")
 
 
-async def _read(stream: asyncio.StreamReader | None, *takers: Callable[[str], None]) -> None:
+async def _read(stream: asyncio.StreamReader | None, tail: Tail, work: Work | None = None) -> None:
     assert stream is not None
     decoder, data = codecs.getincrementaldecoder("utf-8")("replace"), b"?"
     while data:
         data = await stream.read(2**16)
         if text := decoder.decode(data, final=not data):
-            for take in takers:
-                take(text)
+            tail.add(text)
+            if work is not None:
+                work.emit(text)
+                await work._output.wait_for_room()
 
 
 def _all_are(kind: Any, items: object) -> bool:

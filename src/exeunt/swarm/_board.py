@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from exeunt import Deferred, Ref, Timer
-from exeunt.swarm._task import Limits, Outcome, Status, SwarmError, Tail, Task
+from exeunt.swarm._task import UNFINISHED, Limits, Outcome, Status, SwarmError, Tail, Task
 
 MOST_TEAMS = 1000  # that have unfinished tasks
 
@@ -61,12 +61,19 @@ class Entry:
     inbox: tuple[str, ...] = ()
     lingers: float = 0  # seconds for which its run can outlive the swarm's hold on the store
     stuck_in: list[Any] | None = None  # the computer and process where it outlived its swarm
+    mark: str | None = None  # of the process whose swarm launched its run
+    handoffs: int = 0  # that members have made, in the chain that led to it
+    is_cancelled: bool = False  # it is not to run again, even if its swarm dies before it settles
     run: Run | None = None
     claim: Claim | None = None
 
     @property
     def is_final(self) -> bool:
-        return self.status not in ("pending", "running")
+        return self.status not in UNFINISHED
+
+    @property
+    def truncated(self) -> bool:
+        return self.output.is_truncated
 
     def read(self) -> Task:
         values = [getattr(self, name) for name in _READ]
@@ -87,6 +94,7 @@ class Board:
         self.entries: dict[str, Entry] = {}
         self.teams: dict[str, Team] = {}
         self.orphans: dict[str, Entry] = {}  # unfinished, and from an earlier swarm
+        self.is_closing = False  # set ahead of the coordinator's backlog, which then adds nothing
         self._limits = limits
         self._finished: deque[Entry] = deque()
         self._busy_teams = 0

@@ -14,7 +14,9 @@ from exeunt import Actor, Deferred, Exit, ExitReason, Timer, raises
 from exeunt.swarm._agents import Agent, Command
 from exeunt.swarm._board import Board, Entry, Run
 from exeunt.swarm._handoffs import Handoffs
-from exeunt.swarm._ledger import Ledger, may_still_run
+from exeunt.swarm._ledger import Ledger
+from exeunt.swarm._member import Member
+from exeunt.swarm._orphans import end_survivors
 from exeunt.swarm._runs import Runs
 from exeunt.swarm._task import (
     LONGEST_NAME,
@@ -54,7 +56,11 @@ class Coordinator(Actor):
         self._runs.changed = self._close_if_quiet
         self._handoffs = Handoffs(self._runs)
         if self._ledger.is_kept:
-            self.ctx.start_job(self._ledger.keep(self._lose_store))
+            self._ledger.on_lost = self._lose_store
+            self._ledger.after_backlog = partial(self.ctx.tell_after, 0)
+            self.ctx.start_job(self._ledger.retry_for_ever())
+            if self._ledger.loss is not None:
+                raise self._ledger.loss
 
     def on_exit_signal(self, signal: Exit, /) -> None:
         run = self._runs.members.pop(signal.source, None) if signal.source else None
@@ -101,17 +107,25 @@ class Coordinator(Actor):
     @raises(SwarmError)
     async def cancel(self, id: str, timeout: float | None) -> Deferred[Task]:
         entry = self._board.find(id)
-        if id in self._board.orphans and (may_still_run(entry) or self._lingering([entry])):
+        is_orphan = id in self._board.orphans
+        if is_orphan and (self._lingering([entry]) or await end_survivors(self.ctx, [entry])):
             raise SwarmError(f"The task {id} may still be running for an earlier swarm. Try later.")
         self._handoffs.abort(entry, "it was cancelled.")
         if entry.run is not None:
-            self._runs.stop(entry, "cancel")
+            self._runs.stop(
+                entry, "cancel"
+            )  # first, so that a failing store cannot keep it running
+            entry.is_cancelled = True
+            await self._ledger.note(entry)
         elif not entry.is_final:
             await self._runs.finish(entry, "cancelled")
-        return self._runs.waiters.for_task(entry, timeout)
+        elif self._ledger.why_unstored(entry):
+            await self._ledger.note(entry)
+        return self._runs.waiters.for_task(entry, partial(self._read_cancelled, entry), timeout)
 
     @raises(SwarmError)
     async def send(self, id: str, text: str) -> None:
+        self._check_open()
         entry = self._board.find(id)
         check_text("The message", text, self._limits.max_message_size)
         if entry.is_final:
@@ -119,7 +133,8 @@ class Coordinator(Actor):
             raise SwarmError(f"The task {id} has finished.{advice}")
         if len(entry.inbox) >= self._limits.max_inbox:
             raise SwarmError(f"The inbox of {id} is full. Try again once it has read some.")
-        await self._ledger.write((entry, {"inbox": (*entry.inbox, text)}))
+        self._ledger.check(inbox := (*entry.inbox, text), f"The inbox of {id}, with this message,")
+        await self._ledger.write((entry, {"inbox": inbox}))
         while entry.run is not None and entry.run.readers:
             entry.run.readers.pop(0).reply(entry.inbox[0])
 
@@ -161,9 +176,11 @@ class Coordinator(Actor):
 
     # For members. One whose run is over may still have left a task or a thread behind.
 
-    def emitted(self, id: str, attempt: int, text: str) -> None:
-        if self._run_of(id, attempt):
+    def emitted(self, id: str, attempt: int, text: str, answer: bool) -> None:
+        if run := self._run_of(id, attempt):
             self._board.entries[id].output.add(text)
+            if answer and run.member is not None and run.member.is_alive:
+                run.member.tell(Member.heard)
 
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None:
         """What an agent returns because it was cancelled is no result."""
@@ -206,6 +223,14 @@ class Coordinator(Actor):
         entry = self._board.entries.get(id)
         return entry.run if entry is not None and entry.attempts == attempt else None
 
+    def _read_cancelled(self, entry: Entry) -> Task:
+        if (why := self._ledger.why_unstored(entry)) is not None:
+            raise SwarmError(
+                f"The task {entry.id} is stopped here, but that is not stored, so a later swarm "
+                f"may run it again. Cancel it again once the store works. {why}"
+            )
+        return entry.read()
+
     def _lingering(self, orphans: Iterable[Entry]) -> float:
         """Seconds until their old members must be dead."""
         now = asyncio.get_running_loop().time()
@@ -228,12 +253,16 @@ class Coordinator(Actor):
     async def _adopt(self, answer: Deferred[list[Task]]) -> None:
         orphans = [] if self._runs.closing else list(self._board.orphans.values())
         adopted: list[Entry] = []
+        running = await end_survivors(self.ctx, orphans)
+        for entry in [one for one in orphans if one.is_cancelled and one not in running]:
+            orphans.remove(entry)
+            await self._runs.finish(entry, "cancelled")
         for entry in sorted(orphans, key=lambda entry: entry.seat):
-            if may_still_run(entry) or entry.agent not in self._agents:
+            if entry in running or entry.agent not in self._agents:
                 log.warning("The task %s may still be running, or its agent is unknown", entry.id)
                 continue
             del self._board.orphans[entry.id]
-            entry.status, entry.stuck_in = "pending", None
+            entry.status, entry.stuck_in, entry.mark = "pending", None, None
             entry.previous_output = str(entry.output) or entry.previous_output
             self._runs.place(entry)
             adopted.append(entry)
@@ -242,7 +271,7 @@ class Coordinator(Actor):
         answer.reply([entry.read() for entry in adopted])
 
     def _begin_closing(self) -> None:
-        self._runs.closing = True
+        self._board.is_closing = True
         while self._schedules:
             self._schedules.popitem()[1].timer.cancel()
         for entry in self._runs.live:
@@ -255,7 +284,7 @@ class Coordinator(Actor):
 
     def _lose_store(self) -> None:
         """No turn is waited for, since one may be waiting on that very store."""
-        log.error("The swarm has lost its hold on its store, so it is ending every task")
+        log.error("The swarm has lost its store, so it is ending every task: %s", self._ledger.loss)
         self._kill_members()
         self.ctx.ref.kill()
 

@@ -33,12 +33,16 @@ class Handoffs:
         timeout: float,
         answer: Deferred[Task] | None,
     ) -> None:
-        """All that can be refused is refused here, while the source is still untouched."""
+        """All that can be refused is refused here, while the source is still untouched.
+
+        A member that hands off its own task gives no `answer`.
+        """
         runs = self._runs
         try:
             entry = runs.board.find(id)
             self._check_source(entry)
             claim = Claim(self._reserve(entry, to, note), answer)
+            claim.successor.handoffs = self._count(entry, by_member=answer is None)
             if entry.run is None:
                 await self._commit(entry, claim, queued=True)
                 return
@@ -73,12 +77,22 @@ class Handoffs:
         if entry.id in self._runs.board.orphans:
             raise SwarmError(f"The task {entry.id} has no known run. Call adopt_orphans() first.")
 
+    def _count(self, entry: Entry, *, by_member: bool) -> int:
+        most = self._runs.limits.max_handoffs
+        if by_member and entry.handoffs >= most:
+            raise SwarmError(
+                f"Agents have handed the task {entry.id} on {entry.handoffs:,} times, and "
+                f"max_handoffs is {most:,}. Finish it, or raise that limit."
+            )
+        return entry.handoffs + by_member
+
     def _reserve(self, entry: Entry, to: str | None, note: str | None) -> Entry:
         """The successor has the source's seat, so no other task can take that in between."""
         runs, to = self._runs, entry.agent if to is None else to
         agent = runs.agent(to)
         if note is not None:
             check_text("The note", note, runs.limits.max_message_size)
+            runs.ledger.check(note, "The note")
         unseen = not entry.attempts or (entry.run is not None and not entry.run.begun)
         note = entry.note if note is None and unseen else note
         agent._check(entry.text, note)

@@ -1,59 +1,66 @@
-"""The board, as it is kept in a store: one item for each task, with the fields in `_KEPT`."""
+"""Keeps the board in a store, with one item for each task."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import logging
-import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
-from exeunt import ActorStuck, OnProcess, OnThread
-from exeunt.store import AlreadyOwned, Fenced, StoreError, Stream
+from exeunt import ActorStuck, OnProcess, OnThread, _marks
+from exeunt.store import AlreadyOwned, Store, StoreError
+from exeunt.store._lease import LONGEST_WAIT
+from exeunt.store._values import Unstorable, encode
 from exeunt.swarm._agents import Agent, Command
 from exeunt.swarm._board import Board, Entry, Run
-from exeunt.swarm._task import Outcome, SwarmError, Tail
+from exeunt.swarm._items import to_entry, to_item
+from exeunt.swarm._orphans import this_process
+from exeunt.swarm._task import Outcome, SwarmError
 
 log = logging.getLogger("exeunt")
 
-_KEPT = (
-    *("id", "team", "agent", "text", "number", "seat", "status", "result", "error", "attempts"),
-    *("note", "predecessor", "successor", "previous_output", "inbox", "lingers", "stuck_in"),
-)
+_NAME = "exeunt.swarm"
 _LARGEST_RESULT = 4 * 2**20
 # What the runtime promises for a process, and for Ray, after its host is gone; and a margin.
 _PROCESSES_END, _RAY_ENDS = 2.5, 10.0
-_BEAT, _LEASE = 1.0, 3.0
-_THIS_PROCESS = os.urandom(8).hex()  # in a container, the next has the same id
+_RETRY_EVERY = 1.0
+_SLOW = 1.0  # seconds; the turns that queued behind so slow a failure share it
 
 
 class Ledger:
-    """With no stream, it keeps nothing.
+    """With no store, it keeps nothing.
 
     Args:
         remote: The store can lose sight of a swarm that still lives, and give its tasks away.
+
+    Attributes:
+        on_lost: Is called if the swarm's claim is lost, after which nothing more is written.
+        after_backlog: Calls a function once the turns that are waiting now have run.
     """
 
-    def __init__(self, board: Board, stream: Stream | None = None, remote: bool = False) -> None:
-        self.is_kept = stream is not None
+    def __init__(self, board: Board, store: Store | None = None, remote: bool = False) -> None:
+        self.is_kept = store is not None
+        self.loss: StoreError | None = None
+        self.on_lost: Callable[[], object] = tuple
+        self.after_backlog: Callable[[Callable[[], None]], object] = lambda function: function()
         self._board = board
-        self._stream = stream
+        self._stream = None if store is None else store.stream(_NAME, _NAME, self._lose)
         self._remote = remote
         self._lock = asyncio.Lock()
         self._doubtful: set[str] = set()  # the store may not have what the board has for these
         self._claimed = False
+        self._failure: StoreError | None = None  # the last
+        self._fails_fast = False
 
     async def load(self) -> None:
         assert self._stream is not None
         await self._stream.claim()
         self._claimed, self.opened_at = True, asyncio.get_running_loop().time()
         for item in sorted((await self._stream.items()).values(), key=itemgetter("number")):
-            entry = Entry(**item | {"output": Tail(item["output"]), "inbox": tuple(item["inbox"])})
-            self._board.add(entry)
+            self._board.add(entry := to_entry(item))
             if not entry.is_final:
                 self._board.orphans[entry.id] = entry
 
@@ -61,8 +68,8 @@ class Ledger:
         """Store these entries with these changes, and only then make the changes: all or none."""
         if self._stream is not None:
             try:
-                await self._write({entry.id: _item(entry, new) for entry, new in changes})
-            except (StoreError, ValueError) as error:
+                await self._write({entry.id: to_item(entry, new) for entry, new in changes})
+            except StoreError as error:
                 raise SwarmError(str(error)) from error
         for entry, new in changes:
             for name, value in new.items():
@@ -74,10 +81,21 @@ class Ledger:
             self._doubtful.update(entry.id for entry in entries if entry)
             try:
                 await self._write({})
-            except (StoreError, ValueError) as error:
+            except StoreError as error:
                 log.error("The swarm could not store a task, and will try again: %s", error)
 
-    async def note_survivors(self) -> None:
+    def why_unstored(self, entry: Entry) -> StoreError | None:
+        return self._failure if entry.id in self._doubtful else None
+
+    async def retry_for_ever(self) -> None:
+        """Make good the writes that failed."""
+        while True:
+            await asyncio.sleep(_RETRY_EVERY)
+            if self._doubtful:
+                with suppress(StoreError):
+                    await self._write({})
+
+    async def close(self) -> None:
         """The coordinator has ended. No later swarm may adopt a task whose member will not."""
         for entry in [entry for entry in self._board.entries.values() if entry.run]:
             run = entry.run or Run()
@@ -86,78 +104,82 @@ class Ledger:
                     await run.member.wait_settled()
             except ActorStuck:
                 run.stuck = True
-            if run.stuck:
-                entry.stuck_in = [socket.gethostname(), os.getpid(), _THIS_PROCESS]
-                await self.note(entry)
-
-    async def keep(self, lost: Callable[[], object]) -> None:
-        """Make good the writes that failed. Call `lost` before any other swarm could adopt."""
-        loop = asyncio.get_running_loop()
-        sure = loop.time()
-        while True:
-            await asyncio.sleep(_BEAT)
-            began = loop.time()
+            if run.stuck and self.is_kept:
+                entry.stuck_in = this_process()
+                self._doubtful.add(entry.id)
+        if self._doubtful:
+            self._fails_fast = False
             try:
-                async with asyncio.timeout_at(sure + _LEASE if self._remote else None):
-                    if self._remote or self._doubtful:
-                        await self._write({})
-                sure = began
-            except (AlreadyOwned, Fenced, TimeoutError):
-                break
-            except (StoreError, ValueError):
-                if self._remote and loop.time() > sure + _LEASE:
-                    break
-        lost()
+                await self._write({})
+            except StoreError as error:
+                text = "The swarm has closed without storing the tasks %s, which may run again: %s"
+                log.error(text, sorted(self._doubtful), error)
 
-    def lingers(self, agent: Agent | Command) -> float:
+    def launch_changes(self, agent: Agent | Command) -> dict[str, Any]:
+        """What a later swarm needs, to be sure that a run which begins now has ended."""
         local = isinstance(agent.placement, OnThread | OnProcess | None)
-        lease = _LEASE + _BEAT + agent.shutdown_timeout if self._remote else 0
-        return lease + (_PROCESSES_END if local else _RAY_ENDS)
+        lease = LONGEST_WAIT + agent.shutdown_timeout if self._remote else 0
+        lingers = lease + (_PROCESSES_END if local else _RAY_ENDS)
+        return {"lingers": lingers, "mark": _marks.own_mark()}
+
+    def check(self, value: object, what: str) -> None:
+        """Refuse what the swarm's own limits admit, but the store's does not."""
+        if self.is_kept:
+            try:
+                encode(value, what)
+            except Unstorable as error:
+                raise SwarmError(str(error)) from None
 
     def storable(self, outcome: Outcome) -> Outcome:
         if self._stream is None:
             return outcome
         try:
-            if len(text := json.dumps(outcome.result, allow_nan=False)) > _LARGEST_RESULT:
-                raise ValueError(f"it is over {_LARGEST_RESULT:,} bytes")
-        except (TypeError, ValueError, RecursionError) as error:
+            if len(text := encode(outcome.result, "It")) > _LARGEST_RESULT:
+                raise Unstorable(f"It is over {_LARGEST_RESULT:,} bytes.")
+        except Unstorable as error:
             return Outcome(None, f"Its result cannot be stored as JSON: {error}")
         return outcome._replace(result=json.loads(text))
 
+    def _lose(self, error: StoreError) -> None:
+        """The next swarm waits for the members by itself, as `launch_changes` has told it to."""
+        if self.loss is None:
+            self.loss = error
+            self.on_lost()
+
     async def _write(self, items: dict[str, Any]) -> None:
-        assert self._stream is not None
         async with self._lock:
-            if not self._claimed:
-                await self._stream.claim()
-            entries, doubtful = self._board.entries, set(self._doubtful)
-            put = {id: _item(entries[id], {}) for id in doubtful if id in entries} | items
-            written = self._stream.write(put=put, delete=doubtful - put.keys())
-            self._claimed = False
-            self._doubtful.clear()
+            if self._fails_fast:
+                raise StoreError(str(self._failure))
+            loop = asyncio.get_running_loop()
+            began = loop.time()
             try:
-                await written
-            except BaseException:
-                self._doubtful |= doubtful | items.keys()
+                await self._claim_and_write(items)
+            except StoreError as error:
+                self._failure = error
+                if isinstance(error, AlreadyOwned):
+                    self._lose(error)
+                elif loop.time() - began > _SLOW:
+                    self._fails_fast = True
+                    self.after_backlog(self._try_again)
                 raise
-            self._claimed = True
 
+    def _try_again(self) -> None:
+        self._fails_fast = False
 
-def _item(entry: Entry, changes: dict[str, Any]) -> dict[str, Any]:
-    item = {name: getattr(entry, name) for name in (*_KEPT, "output")} | changes
-    return item | {"output": str(item["output"])}
-
-
-def may_still_run(entry: Entry) -> bool:
-    """A thread that would not stop ends only with its process."""
-    if entry.stuck_in is None:
-        return False
-    computer, pid, process = entry.stuck_in
-    if computer == socket.gethostname() and pid == os.getpid():
-        return bool(process == _THIS_PROCESS)
-    if computer == socket.gethostname() and os.name == "posix":
-        with suppress(PermissionError):
-            try:
-                os.kill(pid, 0)
-            except ProcessLookupError:
-                return False
-    return True
+    async def _claim_and_write(self, items: dict[str, Any]) -> None:
+        assert self._stream is not None
+        if not self._claimed and self.loss is None:
+            await self._stream.claim()
+        if self.loss is not None:  # another swarm may have changed what this board shows
+            raise StoreError(str(self.loss))
+        entries, doubtful = self._board.entries, set(self._doubtful)
+        put = {id: to_item(entries[id], {}) for id in doubtful if id in entries} | items
+        written = self._stream.write(put=put, delete=doubtful - put.keys())
+        self._claimed = False
+        self._doubtful.clear()
+        try:
+            await written
+        except BaseException:
+            self._doubtful |= doubtful | items.keys()
+            raise
+        self._claimed = True

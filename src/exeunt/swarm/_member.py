@@ -26,12 +26,17 @@ class Member(Actor):
 
     def on_start(self) -> None:
         self._work = Work(self._assignment, self.ctx)
+        self.ctx.on_release(self._work._output.drain)
 
     def on_stop(self, reason: ExitReason, /) -> None:
         self._work._stopping = True
 
     def begin(self) -> None:
         self.ctx.start_job(self._run())
+
+    def heard(self) -> None:
+        """The coordinator has caught up with the output."""
+        self._work._output.heard()
 
     async def _run(self) -> None:
         if inspect.iscoroutinefunction(self._function):
@@ -73,4 +78,5 @@ class Member(Actor):
 
     def _report(self, outcome: Outcome) -> None:
         desk, id, attempt, *_ = self._assignment
+        self._work._output.flush()
         desk.tell(Desk.finished, id, attempt, outcome)

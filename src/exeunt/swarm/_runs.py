@@ -34,10 +34,13 @@ class Runs:
         self.waiters = Waiters(ctx, board)
         self.live: dict[Entry, Run] = {}
         self.members: dict[Ref[Any], Run] = {}  # until their exits are heard of
-        self.closing = False
         self.settled: Callable[[Entry, Run], Awaitable[None]] = self.conclude
         self.changed: Callable[[], object] = tuple
         self._refilling: set[str] = set()
+
+    @property
+    def closing(self) -> bool:
+        return self.board.is_closing
 
     def agent(self, name: object) -> Agent | Command:
         if not isinstance(name, str) or name not in self.agents:
@@ -46,9 +49,8 @@ class Runs:
 
     def as_running(self, entry: Entry) -> dict[str, Any]:
         """The changes that must be in the store before a member is launched."""
-        lingers = self.ledger.lingers(self.agents[entry.agent])
-        attempts = entry.attempts + 1
-        return {"status": "running", "attempts": attempts, "lingers": lingers, "output": Tail()}
+        changes = {"status": "running", "attempts": entry.attempts + 1, "output": Tail()}
+        return changes | self.ledger.launch_changes(self.agents[entry.agent])
 
     def place(self, entry: Entry) -> None:
         """Launch a task that has been stored as running, or else queue it."""
@@ -95,7 +97,7 @@ class Runs:
     async def conclude(self, entry: Entry, run: Run) -> None:
         outcome = run.outcome
         if outcome is None and run.stop_for == "close" and self.ledger.is_kept:
-            entry.status, entry.lingers = "pending", 0  # for a later swarm to adopt
+            entry.status, entry.lingers, entry.mark = "pending", 0, None  # for a later swarm
             self.board.unseat(entry)
             await self.ledger.note(entry)
         elif outcome is None and run.stop_for is not None:

@@ -16,8 +16,6 @@ from exeunt.swarm._ledger import Ledger
 from exeunt.swarm._task import HandoffError, Limits, SwarmError, Task, check_seconds
 from exeunt.swarm._work import Work
 
-_NAME = "exeunt.swarm"
-
 
 @final
 class Swarm:
@@ -30,6 +28,7 @@ class Swarm:
         max_inbox: How many unread messages a task may have.
         max_message_size: The most characters in a message or a note.
         max_history: How many finished tasks are kept. Older ones are forgotten.
+        max_handoffs: How many handoffs members may make in one chain of tasks.
         store: A store's URL, in which tasks and inboxes survive a crash.
     """
 
@@ -44,6 +43,7 @@ class Swarm:
         max_inbox: int = 100,
         max_message_size: int = 10_000,
         max_history: int = 100_000,
+        max_handoffs: int = 100,
         store: str | None = None,
     ) -> None:
         if not (isinstance(agents, Mapping) and agents and {type(n) for n in agents} == {str}):
@@ -54,7 +54,13 @@ class Swarm:
             for name, agent in agents.items()
         }
         self._limits = Limits(
-            max_team_size, max_queue, max_retries, max_inbox, max_message_size, max_history
+            max_team_size,
+            max_queue,
+            max_retries,
+            max_inbox,
+            max_message_size,
+            max_history,
+            max_handoffs,
         )
         self._store = None if store is None else Store(store)
         self._remote = store is not None and not store.startswith("sqlite:")
@@ -68,11 +74,11 @@ class Swarm:
             ledger = Ledger(board)
             if self._store is not None:
                 await stack.enter_async_context(self._store)
-                ledger = Ledger(board, self._store.stream(_NAME, _NAME), self._remote)
+                ledger = Ledger(board, self._store, self._remote)
                 await ledger.load()
             spec = Coordinator.spec(self._agents, self._limits, board, ledger)
             self._coordinator = await self._system.spawn(spec.options(shutdown_timeout=None))
-            stack.push_async_callback(_close, self._coordinator, ledger)
+            stack.push_async_callback(_close, self._coordinator, board, ledger)
             self._stack = stack.pop_all()
         return self
 
@@ -102,7 +108,10 @@ class Swarm:
         return task
 
     async def cancel(self, id: str, timeout: float | None = 30) -> Task:
-        """Stop a task. It is returned once its agent has settled, or at the timeout as it is."""
+        """Stop a task. It is returned once its agent has settled, or at the timeout as it is.
+
+        If that cannot be stored, the task is stopped all the same, and `SwarmError` says so.
+        """
         task: Task = await self._ask(Coordinator.cancel, id, _checked(timeout))
         return task
 
@@ -144,11 +153,12 @@ class Swarm:
             raise error("The swarm has closed.") from stopped
 
 
-async def _close(coordinator: Ref[Coordinator], ledger: Ledger) -> None:
+async def _close(coordinator: Ref[Coordinator], board: Board, ledger: Ledger) -> None:
+    board.is_closing = True
     with suppress(ActorStopped):
         await coordinator.ask(Coordinator.close)
     await coordinator.drain(Shutdown())
-    await ledger.note_survivors()
+    await ledger.close()
 
 
 def _checked(timeout: float | None) -> float | None:

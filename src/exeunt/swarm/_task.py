@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 Status = Literal["pending", "running", "done", "failed", "cancelled", "handed_off"]
+UNFINISHED = ("pending", "running")
 
 LONGEST_NAME = 200
 LONGEST_TEXT = 100_000
@@ -16,7 +17,10 @@ _LONGEST_WAIT = 1e9
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A task as it was when it was read. `output` is what its latest run has emitted."""
+    """A task as it was when it was read. `output` is what its latest run has emitted.
+
+    If `truncated`, that is only the last 250,000 characters, and so is a `Command`'s result.
+    """
 
     id: str
     team: str
@@ -30,10 +34,11 @@ class Task:
     note: str | None = None
     predecessor: str | None = None
     successor: str | None = None
+    truncated: bool = False
 
     @property
     def is_final(self) -> bool:
-        return self.status not in ("pending", "running")
+        return self.status not in UNFINISHED
 
 
 class SwarmError(Exception):
@@ -62,6 +67,7 @@ class Limits:
     max_inbox: int
     max_message_size: int
     max_history: int
+    max_handoffs: int
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
@@ -71,7 +77,7 @@ class Limits:
 
 
 class Tail:
-    """The end of some output."""
+    """The end of some output. It keeps one character more than it shows, to know of a cut."""
 
     __slots__ = ("_chunks", "_size")
 
@@ -81,13 +87,21 @@ class Tail:
 
     def add(self, text: str) -> None:
         chunks = self._chunks = self._chunks or deque()
-        chunks.append(text := text[-LONGEST_OUTPUT:])
+        chunks.append(text := text[-LONGEST_OUTPUT - 1 :])
         self._size += len(text)
-        while self._size - len(chunks[0]) >= LONGEST_OUTPUT:
+        while self._size - len(chunks[0]) > LONGEST_OUTPUT:
             self._size -= len(chunks.popleft())
 
+    @property
+    def is_truncated(self) -> bool:
+        return self._size > LONGEST_OUTPUT
+
+    def kept(self) -> str:
+        """A `Tail` that is given this is as this one."""
+        return "".join(self._chunks or ())[-LONGEST_OUTPUT - 1 :]
+
     def __str__(self) -> str:
-        return "".join(self._chunks or ())[-LONGEST_OUTPUT:]
+        return self.kept()[-LONGEST_OUTPUT:]
 
 
 def check_text(what: str, text: object, longest: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from exeunt import Context, Deferred, Timer
 from exeunt.swarm._board import Board, Entry
-from exeunt.swarm._task import Task
+from exeunt.swarm._task import SwarmError, Task
 
 T = TypeVar("T")
 
@@ -23,8 +23,11 @@ class Waiters:
             object, dict[Deferred[Any], tuple[Callable[[], Any], Timer | None]]
         ] = {}
 
-    def for_task(self, entry: Entry, timeout: float | None) -> Deferred[Task]:
-        return self._wait(entry, entry.read, entry.is_final, timeout)
+    def for_task(
+        self, entry: Entry, read: Callable[[], Task], timeout: float | None
+    ) -> Deferred[Task]:
+        """`read` gives the answer, or raises the `SwarmError` that takes its place."""
+        return self._wait(entry, read, entry.is_final, timeout)
 
     def for_team(self, name: str, timeout: float | None) -> Deferred[list[Task]]:
         return self._wait(name, partial(self._read_team, name), self._is_idle(name), timeout)
@@ -51,7 +54,7 @@ class Waiters:
     ) -> Deferred[T]:
         answer: Deferred[T] = self._ctx.defer()
         if ready or timeout == 0:
-            answer.reply(read())
+            _give(answer, read)
             return answer
         give = partial(self._answer, key, answer)
         timer = None if timeout is None else self._ctx.tell_after(timeout, give)
@@ -70,4 +73,11 @@ class Waiters:
                 del self._waiting[key]
             if timer is not None:
                 timer.cancel()
-            answer.reply(read())
+            _give(answer, read)
+
+
+def _give(answer: Deferred[T], read: Callable[[], T]) -> None:
+    try:
+        answer.reply(read())
+    except SwarmError as error:
+        answer.fail(error)

@@ -8,13 +8,14 @@ from threading import Lock
 from typing import Any, NamedTuple, Protocol, final
 
 from exeunt import Context, Deferred, Ref, Reply
+from exeunt.swarm._output import Output
 from exeunt.swarm._task import Outcome, check_seconds
 
 
 class Desk(Protocol):
     """The coordinator, as a member sees it."""
 
-    def emitted(self, id: str, attempt: int, text: str) -> None: ...
+    def emitted(self, id: str, attempt: int, text: str, answer: bool) -> None: ...
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None: ...
     def peek(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]: ...
     def taken(self, id: str, attempt: int) -> None: ...
@@ -100,6 +101,8 @@ class Work:
         self.ctx = ctx
         self._desk = assignment.desk
         self._stopping = False
+        desk, id, attempt, *_ = assignment
+        self._output = Output(lambda text, ask: desk.tell(Desk.emitted, id, attempt, text, ask))
 
     @property
     def stopping(self) -> bool:
@@ -107,15 +110,16 @@ class Work:
         return self._stopping or not self.ctx.ref.is_alive
 
     def emit(self, text: str) -> None:
-        """Add to the task's partial output. Safe on any thread."""
+        """Add to the task's partial output. Safe on any thread, and it never blocks."""
         if not isinstance(text, str):
             raise TypeError(f"emit() takes a string, not {type(text).__name__}.")
         if text:
-            self._desk.tell(Desk.emitted, self.id, self.attempt, text)
+            self._output.add(text)
 
     def handoff(
         self, to: str | None = None, note: str | None = None, timeout: float = 30
     ) -> Reply[None]:
         """Hand this task on. Unless that is refused with `HandoffError`, this run is stopped."""
         check_seconds("timeout", timeout)
+        self._output.flush()
         return self._desk.ask(Desk.hand_over, self.id, self.attempt, to, note, timeout)

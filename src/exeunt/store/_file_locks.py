@@ -1,0 +1,213 @@
+"""The locks of a SQLite store, which hold even if its process reads or deletes files beside it.
+
+POSIX drops all of a process's locks on a file when it closes *any* descriptor of that file, as a
+backup does. Linux's open-file-description (OFD) locks are not dropped, and they conflict with
+POSIX locks. So on Linux this holds OFD locks on:
+
+- the bytes by which SQLite says "this is open", without which another process would reset the
+  `-shm` file or delete the log;
+- a byte of the database while it writes, in case SQLite's own write lock is dropped;
+- a byte of the database for its owner, which no one can delete, and which a copy does not have.
+
+The `-owner-` file is the owner's lock on other systems, and the only one that Exeunt 0.1 looks at.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import struct
+import sys
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
+
+_HAS_OFD = sys.platform == "linux"
+_FLOCK = struct.Struct("hhqqi4x")
+
+# Each is a start and a length. The first two are fixed by SQLite's file format.
+_DATABASE_IS_OPEN = (2**30 + 2, 510)
+_SHM_IS_OPEN = (128, 1)
+_WRITING = (2**40, 1)
+_ALL = (0, 0)
+
+# Unlocked descriptors. To close one would drop the locks of this process's other connections.
+_spare: list[int] = []
+_spare_lock = threading.Lock()
+
+
+class FileLocks:
+    """The locks of one connection. Only its writer thread uses them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._database: int | None = None
+        self._shm: int | None = None
+        self._owner_file: _OwnerFile | None = None
+
+    def open(self, owner: int) -> bool:
+        """Returns `False` if a lock is not to be had yet."""
+        if not _HAS_OFD:
+            return True
+        if self._database is None:
+            self._database = _descriptor(str(self._path))
+        if self._shm is None:
+            self._shm = _descriptor(f"{self._path}-shm")
+        return (
+            _lock(self._database, fcntl.F_RDLCK, _DATABASE_IS_OPEN)
+            and _lock(self._shm, fcntl.F_RDLCK, _SHM_IS_OPEN)
+            and _lock(self._database, fcntl.F_RDLCK, _byte_of(owner))
+        )
+
+    def keep_owner_file(self, owner: int) -> None:
+        """Make it, or make it again if it has been deleted."""
+        old = self._owner_file
+        if old is None:
+            self._owner_file = _OwnerFile(self._file_of(owner))
+        elif not old.is_in_place():
+            with suppress(OSError):  # the next heartbeat tries again
+                self._owner_file = _OwnerFile(old.path)
+                old.close()
+
+    def begin_writing(self) -> bool:
+        return self._database is None or _lock(self._database, fcntl.F_WRLCK, _WRITING)
+
+    def end_writing(self) -> None:
+        if self._database is not None:
+            _lock(self._database, fcntl.F_UNLCK, _WRITING)
+
+    def is_held_by(self, owner: int) -> bool:
+        """Whether that owner lives. If not, its file is removed."""
+        if self._database is not None and _is_locked(self._database, _byte_of(owner)):
+            return True
+        path = self._file_of(owner)
+        try:
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
+                probe.execute("SELECT 1 FROM sqlite_master")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
+                return True
+            if path.exists():
+                raise
+        with suppress(OSError):
+            path.unlink()
+        return False
+
+    def unlock(self) -> None:
+        for descriptor in self._descriptors():
+            _lock(descriptor, fcntl.F_UNLCK, _ALL)
+
+    def close(self) -> None:
+        file, self._owner_file = self._owner_file, None
+        if file is not None:
+            file.close()
+            with suppress(OSError):
+                file.path.unlink()
+        descriptors, self._database, self._shm = self._descriptors(), None, None
+        if descriptors:
+            _put_away(descriptors)
+
+    def let_go(self) -> None:
+        """In a fork, which has no POSIX locks to lose."""
+        for descriptor in self._descriptors():
+            os.close(descriptor)
+        if self._owner_file is not None:
+            self._owner_file.close()
+        self._database = self._shm = self._owner_file = None
+
+    def _descriptors(self) -> list[int]:
+        return [one for one in (self._database, self._shm) if one is not None]
+
+    def _file_of(self, owner: int) -> Path:
+        return self._path.with_name(f"{self._path.name}-owner-{owner:x}")
+
+
+class _OwnerFile:
+    """An empty file, locked so that SQLite finds it busy."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if sys.platform == "win32":
+            self._file = sqlite3.connect(path, isolation_level=None)
+            self._file.execute("PRAGMA journal_mode = OFF")
+            self._file.execute("BEGIN EXCLUSIVE")
+        else:
+            self._file = path.open("ab", buffering=0)
+            try:
+                if not _HAS_OFD:
+                    fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                elif not _lock(self._file.fileno(), fcntl.F_WRLCK, _ALL):
+                    raise BlockingIOError(f"{path.name} is locked")
+            except OSError:
+                self._file.close()
+                raise
+        self._identity = _identity(str(path))
+
+    def is_in_place(self) -> bool:
+        return self._identity is not None and _identity(str(self.path)) == self._identity
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _byte_of(owner: int) -> tuple[int, int]:
+    return 2**41 + owner // 2, 1
+
+
+def _lock(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _is_locked(descriptor: int, span: tuple[int, int]) -> bool:
+    question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, *span, 0)
+    kind: int = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, question))[0]
+    return kind != fcntl.F_UNLCK
+
+
+def _identity(file: str | int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _descriptor(path: str) -> int:
+    with _spare_lock:
+        wanted = _identity(path)
+        for descriptor in _spare:
+            if _identity(descriptor) == wanted:
+                _spare.remove(descriptor)
+                return descriptor
+        return os.open(path, os.O_RDWR)
+
+
+def _put_away(descriptors: list[int]) -> None:
+    """Close these, and earlier ones, unless this process has their file open for something else."""
+    with _spare_lock, suppress(OSError):
+        _spare.extend(descriptors)
+        others = {int(name) for name in os.listdir("/proc/self/fd")}.difference(_spare)
+        in_use = set(map(_identity, others))
+        for descriptor in [one for one in _spare if _identity(one) not in in_use]:
+            _spare.remove(descriptor)
+            os.close(descriptor)
+
+
+def _forget_spares() -> None:
+    """A fork's copies would share each lock that its parent later takes through them."""
+    global _spare_lock
+    _spare_lock = threading.Lock()
+    while _spare:
+        with suppress(OSError):
+            os.close(_spare.pop())
+
+
+if _HAS_OFD:
+    os.register_at_fork(after_in_child=_forget_spares)

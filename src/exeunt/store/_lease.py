@@ -1,0 +1,351 @@
+"""The lease: "this process is alive, and holds these claims".
+
+A claim is a stream's row, with this store's `owner` number. Others respect it while that number's
+lock is held. A *heartbeat*, each second, keeps the lock and looks for claims that were taken.
+
+Whoever takes a claim from an owner that may still be acting leaves a *notice* with it, and waits.
+That owner's heartbeat finds the notice, tells the holder, and deletes it once that has stopped. An
+owner that cannot reach its database tells its holders by itself after `TERM`. So the taker waits
+until the notice has gone, or for `LONGEST_WAIT`. A holder that was suspended for longer is told
+late, but each write checks its claim, so it commits nothing.
+
+Where a living process can lose its lock, it *registers* its mark. With the lock free, no
+registration or the mark of a dead process means that there is no one to wait for.
+
+Notices and registrations are items of streams whose names no one can claim.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import secrets
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+from zlib import crc32
+
+from exeunt import _marks
+from exeunt.store._database import Database
+from exeunt.store._errors import AlreadyOwned, Fenced, StoreError
+
+HEARTBEAT = 1.0
+TERM = 3.0
+LONGEST_WAIT = TERM + 1.0
+
+_NOTICES, _OWNERS = "\tnotices", "\towners"
+_CHECKED_AT_ONCE = 500
+
+_ADD = "INSERT INTO exeunt_items VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_REMOVE = "DELETE FROM exeunt_items WHERE stream = ? AND key = ? AND data = ?"
+_STREAMS = "SELECT name, kind, owner, epoch FROM exeunt_streams WHERE name IN ({}) ORDER BY name"
+
+OnLost = Callable[[StoreError], Awaitable[object] | None]
+
+
+class Claim:
+    """One writer's right to one stream.
+
+    Attributes:
+        is_held: Its holder may be acting on it, and so must be told if it is lost.
+        is_sure: It may write. After any failure it must first be claimed again.
+        was_taken: Another writer has had the stream since.
+    """
+
+    __slots__ = ("epoch", "is_held", "is_sure", "kind", "loop", "name", "on_lost", "was_taken")
+
+    loop: asyncio.AbstractEventLoop  # of its last `claim()`
+
+    def __init__(self, name: str, kind: str, on_lost: OnLost | None) -> None:
+        self.name, self.kind, self.on_lost = name, kind, on_lost
+        self.epoch: int | None = None
+        self.is_held = self.is_sure = self.was_taken = False
+
+
+class Wait(NamedTuple):
+    """Until when a claim's last holder may be acting, and its registration if it has lapsed."""
+
+    until: float
+    lapsed: tuple[int, str] | None = None
+
+
+class Lease:
+    """All of it runs on the writer thread, but for `lapse_if_due`, which is the watchdog's.
+
+    Args:
+        wake: Asks for a heartbeat at once, from any thread.
+    """
+
+    def __init__(self, database: Database, wake: Callable[[], object]) -> None:
+        self._db = database
+        self._wake = wake
+        self.claims: dict[str, Claim] = {}  # whose rows have this owner, as far as is known
+        self._unchecked: deque[str] = deque()
+        self._unreleased: set[str] = set()  # whose rows may have this owner, and should not
+        self._lapsed: dict[tuple[int, str], float] = {}  # when each such owner must have stopped
+        self._may_be_registered = self._is_registered = False
+        self._has_lock = False  # and every claim has been checked since it was taken
+        self._confirmed_at = time.monotonic()
+        self._mutex = threading.Lock()  # for `is_held` and `_stopping`
+        self._stopping: Counter[str] = Counter()  # holders that were told, and are not done
+        self._tasks: set[asyncio.Future[object]] = set()
+
+    # Keeping it.
+
+    def connect(self) -> None:
+        self._has_lock = self._is_registered = False
+        self._db.connect()
+
+    def beat(self) -> None:
+        """Unless a claim has been taken or the lock lost, it writes nothing."""
+        db, began = self._db, time.monotonic()
+        has_lock = db.hold_lock()
+        if not self._has_lock and self.claims:
+            with db.transaction():  # so that it waits for a taker who saw the lock free
+                self._register()
+                self.check(list(self.claims), lock=True)
+        self._is_registered = self._is_registered or (bool(self.claims) and has_lock)
+        sql = "SELECT key FROM exeunt_items WHERE stream = ? AND data = ?"
+        noticed = [name for (name,) in db.run(sql, (_NOTICES, str(db.owner)))]
+        self.check({*noticed, *self._next_to_check()})
+        self._has_lock, self._confirmed_at = has_lock, began
+        if stopped := [name for name in noticed if name not in self._stopping]:
+            with db.transaction():
+                db.run_many(_REMOVE, [(_NOTICES, name, str(db.owner)) for name in stopped])
+        self.write_releases()
+
+    def check(self, names: Collection[str], *, lock: bool = False) -> None:
+        """Find which of these have been taken. With `lock`, none can be until the commit."""
+        db = self._db
+        rows = db.run_for(_STREAMS + db.for_update * lock, names)
+        epochs = {name: epoch for name, _, owner, epoch in rows if owner == db.owner}
+        for name in names:
+            if (claim := self.claims.get(name)) is None:
+                continue
+            if name not in epochs:
+                self._taken(claim)
+            elif epochs[name] != claim.epoch:
+                claim.is_sure = False
+
+    def refusal(self, claim: Claim) -> StoreError | None:
+        """Why it may not write, as of the last `check`."""
+        if claim.was_taken:
+            return _fenced(claim)
+        if not claim.is_sure:
+            return StoreError(f"{claim.name!r} is not claimed, or must be again after an error.")
+        return None
+
+    def lapse_if_due(self) -> None:
+        """Tell every holder, if the database has not confirmed the lease for `TERM`."""
+        db = self._db
+        asked_at = db.asked_at
+        if self._has_lock:  # then any answer shows that its session had it still
+            self._confirmed_at = max(self._confirmed_at, asked_at)
+        if db.can_lose_lock and time.monotonic() - self._confirmed_at > TERM:
+            for claim in [claim for claim in list(self.claims.values()) if claim.is_held]:
+                why = f"has been out of reach for {TERM:g} s, so another may have {claim.name!r}."
+                self._tell(claim, StoreError(f"{db.label} {why}"))
+
+    def end(self) -> None:
+        """Say that there is no one to wait for. Closing the connection frees the claims."""
+        if self._may_be_registered:
+            db = self._db
+            db.run(
+                "DELETE FROM exeunt_items WHERE stream = ? AND key = ? OR stream = ? AND data = ?",
+                (_OWNERS, str(db.owner), _NOTICES, str(db.owner)),
+            )
+
+    # Taking claims and letting them go.
+
+    def take(self, wanted: list[tuple[Claim, bool]]) -> list[StoreError | Wait | None]:
+        """Claim several streams, each with its `take_over`, in one commit. `grant` must follow."""
+        db, names = self._db, sorted(claim.name for claim, _ in wanted)
+        verdicts: list[StoreError | Wait | None] = []
+        won: list[tuple[Claim, int]] = []
+        standing_of = cache(self._standing_of)
+        with db.transaction():
+            new = sorted((claim.name, claim.kind) for claim, _ in wanted)
+            db.run_many(
+                "INSERT INTO exeunt_streams VALUES (?, ?, NULL, 0) ON CONFLICT DO NOTHING", new
+            )
+            rows = {name: rest for name, *rest in db.run_for(_STREAMS + db.for_update, names)}
+            noticed, notices = self._noticed(names), []
+            for claim, take_over in wanted:
+                kind, owner, epoch = rows[name := claim.name]
+                if owner != db.owner and name in self.claims:
+                    self._taken(self.claims[name])
+                if owner is None or owner == db.owner:
+                    holder: Wait | bool = self.claims.get(name, claim) is not claim
+                else:
+                    holder = standing_of(owner)
+                if kind != claim.kind or (holder is True and not take_over):
+                    verdicts.append(_refuse(claim, kind))
+                    continue
+                won.append((claim, epoch + 1))
+                if holder is not False:
+                    notices.append(_item(_NOTICES, name, str(owner)))
+                if holder is True or name in noticed:
+                    holder = Wait(0)
+                verdicts.append(holder or None)
+            db.run_many(_ADD, notices)
+            sql = "UPDATE exeunt_streams SET owner = ?, epoch = epoch + 1 WHERE name IN ({})"
+            db.run_for(sql, [claim.name for claim, _ in won], db.owner)
+            if won and not self._is_registered:
+                self._register()
+            self._unreleased.update(claim.name for claim, _ in won)  # a failed commit may happen
+        self._is_registered = self._is_registered or bool(won)
+        for claim, epoch in won:
+            self._unreleased.discard(claim.name)
+            if (rival := self.claims.get(claim.name, claim)) is not claim:
+                self._taken(rival)
+            claim.epoch, claim.was_taken, self.claims[claim.name] = epoch, False, claim
+        return [self._timed(one) if isinstance(one, Wait) else one for one in verdicts]
+
+    def finish_waits(self, waits: dict[Claim, Wait]) -> dict[Claim, StoreError | None]:
+        """Those whose last holder has stopped, or must have. `grant` must follow."""
+        db, now = self._db, time.monotonic()
+        gone = {
+            lapsed for lapsed, until in self._lapsed.items() if until <= now or _is_dead(lapsed[1])
+        }
+        noticed = self._noticed([claim.name for claim in waits])
+        over = [
+            claim
+            for claim, wait in waits.items()
+            if claim.name not in noticed or wait.until <= now or wait.lapsed in gone
+        ]
+        if over:
+            with db.transaction():
+                self.check([claim.name for claim in over], lock=True)
+                sql = "DELETE FROM exeunt_items WHERE stream = ? AND key IN ({})"
+                db.run_for(sql, [claim.name for claim in over if not claim.was_taken], _NOTICES)
+                db.run_many(_REMOVE, [(_OWNERS, str(owner), data) for owner, data in gone])
+            for lapsed in gone:
+                del self._lapsed[lapsed]
+        return {claim: _refuse(claim, claim.kind) if claim.was_taken else None for claim in over}
+
+    def grant(self, claim: Claim) -> None:
+        with self._mutex:
+            claim.is_held = claim.is_sure = True
+
+    def release(self, claim: Claim) -> None:
+        """`write_releases` tells the database, now or at a later heartbeat."""
+        with self._mutex:
+            claim.is_held = claim.is_sure = claim.was_taken = False
+        if self.claims.get(claim.name) is claim:
+            del self.claims[claim.name]
+            self._unreleased.add(claim.name)
+
+    def write_releases(self) -> None:
+        if names := self._unreleased - self.claims.keys():
+            with self._db.transaction():
+                sql = "UPDATE exeunt_streams SET owner = NULL WHERE owner = ? AND name IN ({})"
+                self._db.run_for(sql, names, self._db.owner)
+        self._unreleased.clear()
+
+    # Other owners.
+
+    def _standing_of(self, owner: int) -> Wait | bool:
+        """`True` if it holds its claims, `False` if it has ended, and else it has lapsed."""
+        db = self._db
+        if _is_dead(self._registration(owner)):  # even if a fork of it has kept its lock
+            return False
+        if db.is_locked(owner):
+            return True
+        registration = self._registration(owner)
+        if registration is None or _is_dead(registration):
+            return False
+        return Wait(0, (owner, registration))
+
+    def _registration(self, owner: int) -> str | None:
+        if not self._db.can_lose_lock:
+            return None
+        sql = "SELECT data FROM exeunt_items WHERE stream = ? AND key = ?"
+        rows = self._db.run(sql, (_OWNERS, str(owner)))
+        return rows[0][0] if rows else None
+
+    def _register(self) -> None:
+        """Each registration differs, so that a taker can tell one lapse from the next."""
+        db = self._db
+        if db.can_lose_lock:
+            self._may_be_registered, key = True, str(db.owner)
+            sql = "SELECT stream, key, data FROM exeunt_items WHERE stream = ? ORDER BY key"
+            rows = db.run(sql, (_OWNERS,))
+            db.run_many(_REMOVE, [row for row in rows if row[1] == key or _is_dead(row[2])])
+            db.run(_ADD, _item(_OWNERS, key, json.dumps([_marks.own_mark(), secrets.token_hex(4)])))
+
+    def _noticed(self, names: list[str]) -> set[str]:
+        sql = "SELECT key FROM exeunt_items WHERE stream = ? AND key IN ({})"
+        return {name for (name,) in self._db.run_for(sql, names, _NOTICES)}
+
+    def _timed(self, wait: Wait) -> Wait:
+        """A wait counts from the commit of its notice. One lapse is waited out once."""
+        until = time.monotonic() + LONGEST_WAIT
+        if wait.lapsed is not None:
+            until = self._lapsed.setdefault(wait.lapsed, until)
+        return wait._replace(until=until)
+
+    def _next_to_check(self) -> list[str]:
+        """Exeunt 0.1 takes a claim with no notice, so all are looked at in turn."""
+        unchecked = self._unchecked = self._unchecked or deque(self.claims)
+        return [unchecked.popleft() for _ in range(min(len(unchecked), _CHECKED_AT_ONCE))]
+
+    # Telling holders.
+
+    def _taken(self, claim: Claim) -> None:
+        del self.claims[claim.name]
+        claim.was_taken = True
+        self._tell(claim, _fenced(claim), even_if_lapsed=True)
+
+    def _tell(self, claim: Claim, error: StoreError, *, even_if_lapsed: bool = False) -> None:
+        with self._mutex:
+            was_held, claim.is_held, claim.is_sure = claim.is_held, False, False
+            if claim.on_lost is not None and (was_held or even_if_lapsed):
+                with suppress(RuntimeError):  # its loop has closed
+                    claim.loop.call_soon_threadsafe(self._call_holder, claim, error)
+                    self._stopping[claim.name] += 1
+
+    def _call_holder(self, claim: Claim, error: StoreError) -> None:
+        assert claim.on_lost is not None
+        stopping = claim.on_lost(error)
+        if inspect.isawaitable(stopping):
+            self._tasks.add(task := asyncio.ensure_future(stopping))
+            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(lambda _: self._stopped(claim))
+        else:
+            self._stopped(claim)
+
+    def _stopped(self, claim: Claim) -> None:
+        with self._mutex:
+            self._stopping[claim.name] -= 1
+            if not self._stopping[claim.name]:
+                del self._stopping[claim.name]
+        if claim.was_taken:
+            self._wake()
+
+
+def _item(stream: str, key: str, data: str) -> tuple[str, str, str, int]:
+    return stream, key, data, crc32(data.encode())
+
+
+def _is_dead(registration: str | None) -> bool:
+    return registration is not None and _marks.is_alive(json.loads(registration)[0]) is False
+
+
+def _fenced(claim: Claim) -> Fenced:
+    return Fenced(f"Another writer has taken {claim.name!r}, so this one may not write.")
+
+
+def _refuse(claim: Claim, kind: str) -> StoreError:
+    if kind != claim.kind:
+        return StoreError(
+            f"{claim.name!r} belongs to {kind!r}, not {claim.kind!r}. Use another id."
+        )
+    return AlreadyOwned(
+        f"{claim.name!r} is open elsewhere. Close it there, or if that process hangs, "
+        "open it with take_over=True."
+    )

@@ -1,0 +1,63 @@
+"""What is asked of the writer thread, and how a backlog of it is put into groups."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+from exeunt.store._lease import Claim
+
+Kind = Literal["read", "write", "claim", "release", "close"]
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Its `work` is a read's function, a write's statements, or a claim's `take_over`."""
+
+    kind: Kind
+    claim: Claim | None
+    work: Any
+    future: asyncio.Future[Any]
+
+
+Answer = tuple[Request, Any]  # an exception is raised, and anything else is returned
+
+
+def in_groups(requests: list[Request]) -> list[list[Request]]:
+    """As few groups as keep each stream's order. A group is of one kind, and shares a commit."""
+    rounds: defaultdict[int, defaultdict[Kind, list[Request]]]
+    rounds = defaultdict(lambda: defaultdict(list))
+    last: dict[str, tuple[int, Kind | None]] = {}
+    first = 0
+    for request in requests:
+        if request.claim is None:  # it concerns every stream, so nothing passes it
+            number = max(rounds, default=-1) + 1
+            first, last = number + 1, {}
+        else:
+            number, kind = last.get(request.claim.name, (first, None))
+            number += kind is not None and (kind != request.kind or kind == "claim")
+            last[request.claim.name] = number, request.kind
+        rounds[number][request.kind].append(request)
+    return [group for number in sorted(rounds) for group in rounds[number].values()]
+
+
+def hand_back(answers: Iterable[Answer]) -> None:
+    """Resolve the requests' futures, with one wake-up of each loop. Safe on any thread."""
+    for loop, some in groupby(answers, lambda answer: answer[0].future.get_loop()):
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, list(some))
+
+
+def _resolve(answers: list[Answer]) -> None:
+    for request, outcome in answers:
+        if request.future.done():
+            continue
+        if isinstance(outcome, Exception):
+            request.future.set_exception(outcome)
+        else:
+            request.future.set_result(outcome)

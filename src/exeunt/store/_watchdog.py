@@ -1,0 +1,45 @@
+"""A thread that keeps a store's deadlines, even while the writer thread is blocked."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+_TICK = 0.2
+# After this process has stood still, the writer thread gets so long to reach the database first.
+_GRACE = 0.7
+_MOST_PUT_OFF = 10
+
+
+class Watchdog:
+    """Calls `look` five times a second, but not just after a suspension or a long hold of the GIL.
+
+    Args:
+        progress: Changes with each answer from the database. Without one, stalls that follow each
+            other put off only so many looks.
+    """
+
+    def __init__(self, look: Callable[[], object], progress: Callable[[], object]) -> None:
+        self._look = look
+        self._progress = progress
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="exeunt watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        last = quiet_until = time.monotonic()
+        progress, put_off = self._progress(), 0
+        while not self._stopped.wait(_TICK):
+            now = time.monotonic()
+            if now - last > 2 * _TICK:
+                quiet_until = now + _GRACE
+            last = now
+            if progress != (progress := self._progress()) or now >= quiet_until:
+                put_off = 0
+            if now >= quiet_until or (put_off := put_off + 1) > _MOST_PUT_OFF:
+                self._look()

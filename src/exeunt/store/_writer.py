@@ -1,0 +1,291 @@
+"""The writer thread: it alone uses the connection, and commits what is waiting together."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from exeunt import _forks
+from exeunt.store import _lease
+from exeunt.store._database import DEADLINE, Database, Row
+from exeunt.store._errors import StoreError
+from exeunt.store._lease import Claim, Lease, Wait
+from exeunt.store._requests import Answer, Kind, Request, hand_back, in_groups
+from exeunt.store._watchdog import Watchdog
+
+_LARGEST_BATCH = 500
+_RECONNECT_EVERY = 0.2
+_POLL_EVERY = 0.05  # while a claim waits for its last holder
+_SLOW = 1.0  # seconds; those who queued behind so slow a failure share it
+
+
+class _Failure(NamedTuple):
+    error: Exception
+    is_outage: bool
+
+
+class Writer:
+    """Serves requests, and gives the lease its heartbeat between them.
+
+    A request is answered once, by whichever thread takes it out of `_unanswered`: the watchdog
+    does when the database is silent. One that has been answered is not begun, except a release.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._lease = Lease(database, self._beat_now)
+        self._queue: SimpleQueue[Request | None] = SimpleQueue()
+        self._unanswered: dict[Request, bool] = {}
+        self._waiting: dict[Request, Wait] = {}  # claims, for their last holders
+        self._beat_at = self._poll_at = float("inf")
+        self._busy_since: float | None = None
+        self._silence: StoreError | None = None  # while the running work is past its deadline
+        self._is_down = False  # the last attempt found the database out of reach
+        self._closing = self._closed = self._forked = False
+        _forks.let_go_in_forks(self, lambda writer: setattr(writer, "_forked", True))
+        self._watchdog = Watchdog(self._keep_deadlines, lambda: database.answered_at)
+        self._thread = threading.Thread(target=self._serve, name="exeunt store", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._watchdog.stop()
+            raise
+
+    def submit(self, kind: Kind, claim: Claim | None, work: Any = None) -> asyncio.Future[Any]:
+        """The work is done whatever becomes of the future."""
+        if self._forked:
+            raise StoreError(
+                f"{self.database.label} was opened before this process was forked, and is its "
+                "parent's. Open another after the fork."
+            )
+        if self._closing:
+            raise self._closed_error()
+        request = Request(kind, claim, work, asyncio.get_running_loop().create_future())
+        self._unanswered[request] = True
+        if (silence := self._silence) is not None:
+            self._answer([(request, silence)])
+        elif self._is_down and kind in ("release", "close"):
+            self._answer([(request, None)])  # neither is worth the wait for a connection
+        self._queue.put(request)
+        return request.future
+
+    async def close(self) -> None:
+        """If the database is out of reach, the thread is left to end by itself."""
+        if self._forked:
+            return
+        closed, self._closing = self.submit("close", None), True
+        with suppress(StoreError):
+            if await closed:
+                self._thread.join()
+        self._fail_unanswered(self._closed_error())
+        self._watchdog.stop()
+
+    # On any thread.
+
+    def _closed_error(self) -> StoreError:
+        return StoreError(f"{self.database.label} is closed. Use it inside its `async with`.")
+
+    def _beat_now(self) -> None:
+        self._beat_at = 0
+        self._queue.put(None)
+
+    def _answer(self, answers: Iterable[Answer]) -> None:
+        hand_back([answer for answer in answers if self._unanswered.pop(answer[0], False)])
+
+    def _fail_unanswered(self, error: Exception, *spared: Kind) -> None:
+        self._answer((one, error) for one in list(self._unanswered) if one.kind not in spared)
+
+    # On the watchdog's thread.
+
+    def _keep_deadlines(self) -> None:
+        self._lease.lapse_if_due()
+        db, since = self.database, self._busy_since
+        deadline = DEADLINE if db.is_connected else db.connect_deadline
+        if since is not None and time.monotonic() - max(since, db.answered_at) > deadline:
+            error = StoreError(
+                f"{db.label} is out of reach: it has not answered in {deadline:g} s."
+            )
+            self._silence, self._is_down = error, True
+            self._fail_unanswered(error)
+            db.interrupt()
+        if self._busy_since is not since or since is None:
+            self._silence = None
+
+    # On the writer thread.
+
+    def _serve(self) -> None:
+        while not self._closed:
+            self._keep_lease()
+            for group in in_groups(self._next_batch()):
+                if group[0].kind != "close":
+                    self._keep_lease()
+                self._serve_group(group)
+        self._watchdog.stop()
+
+    def _next_batch(self) -> list[Request]:
+        due = min(self._beat_at, self._poll_at) - time.monotonic()
+        try:
+            batch = [self._queue.get(timeout=min(max(0, due), _lease.HEARTBEAT))]
+        except Empty:
+            return []
+        while len(batch) < _LARGEST_BATCH and not self._queue.empty():
+            batch.append(self._queue.get())
+        return [request for request in batch if request is not None]
+
+    def _keep_lease(self) -> None:
+        if time.monotonic() >= self._beat_at:
+            self._beat_at = time.monotonic() + _lease.HEARTBEAT
+            if self.database.is_connected:
+                self._attempt(self._lease.beat)
+            elif not self._closing:
+                self._attempt(lambda: None)  # which connects
+        if time.monotonic() >= self._poll_at:
+            self._poll_at = time.monotonic() + _POLL_EVERY if self._waiting else float("inf")
+            self._finish_waits()
+
+    def _serve_group(self, group: list[Request]) -> None:
+        kind = group[0].kind
+        if kind == "close":
+            self._close(group[0])
+        elif kind == "release":
+            self._release(group)
+        elif kind == "read":
+            for request in group:
+                self._keep_lease()
+                self._together(lambda one: [one[0].work()], [request])
+        else:
+            self._together(self._write if kind == "write" else self._claim, group)
+
+    def _together(self, work: Callable[[list[Request]], list[Any]], group: list[Request]) -> None:
+        """If the group fails, its halves are tried, so that a bad request fails alone."""
+        _doubt([request for request in group if request not in self._unanswered])
+        if not (group := [request for request in group if request in self._unanswered]):
+            return
+        outcomes = self._attempt(work, group)
+        if not isinstance(outcomes, _Failure):
+            answers = zip(group, outcomes, strict=True)
+            self._answer(answer for answer in answers if not isinstance(answer[1], Wait))
+        elif outcomes.is_outage or len(group) == 1:
+            _doubt(group)
+            self._answer((request, outcomes.error) for request in group)
+        else:
+            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+                self._keep_lease()
+                self._together(work, half)
+
+    def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Connect if need be, and return the work's result or a `_Failure`."""
+        db = self.database
+        began = self._busy_since = time.monotonic()
+        try:
+            with db.in_use():
+                if not db.is_connected:
+                    self._lease.connect()
+                    self._beat_at = time.monotonic() + _lease.HEARTBEAT
+                    self._lease.beat()
+                result = work(*args)
+        except db.errors as error:
+            is_outage = db.is_outage(error)
+            explained = db.explain(error)
+            explained.__cause__ = error
+            self._is_down = not db.is_connected
+            if self._is_down:
+                pause = _RECONNECT_EVERY if self._lease.claims else _lease.HEARTBEAT
+                self._beat_at = time.monotonic() + pause
+            if is_outage and time.monotonic() - began > _SLOW:
+                self._fail_unanswered(explained, "close", *(() if self._is_down else ["read"]))
+            return _Failure(explained, is_outage)
+        except Exception as error:
+            return _Failure(error, not db.is_connected)
+        else:
+            self._is_down = False
+            return result
+        finally:
+            self._busy_since = self._silence = None
+
+    def _write(self, group: list[Request]) -> list[StoreError | None]:
+        db, claims = self.database, [_claim_of(request) for request in group]
+        with db.transaction():
+            self._lease.check({claim.name for claim in claims}, lock=True)
+            refusals = {claim: self._lease.refusal(claim) for claim in claims}
+            # Statements are grouped by their text, in rounds, so that a stream's keep their order.
+            rounds: defaultdict[int, dict[str, list[Row]]] = defaultdict(dict)
+            seen: dict[Claim, int] = {}
+            for request, claim in zip(group, claims, strict=True):
+                if refusals[claim] is None:
+                    seen[claim] = index = seen.get(claim, -1) + 1
+                    statements = rounds[index]
+                    for sql, row in request.work:
+                        statements.setdefault(sql, []).append(row)
+            for statements in rounds.values():
+                for sql, rows in statements.items():
+                    db.run_many(sql, rows)
+        return [refusals[claim] for claim in claims]
+
+    def _claim(self, group: list[Request]) -> list[StoreError | Wait | None]:
+        verdicts = self._lease.take([(_claim_of(request), request.work) for request in group])
+        for request, verdict in zip(group, verdicts, strict=True):
+            if isinstance(verdict, Wait):
+                self._waiting[request] = verdict
+                self._poll_at = min(self._poll_at, time.monotonic() + _POLL_EVERY)
+            elif verdict is None:
+                self._grant(request)
+        return verdicts
+
+    def _finish_waits(self) -> None:
+        waits = {_claim_of(request): wait for request, wait in self._waiting.items()}
+        over = self._attempt(self._lease.finish_waits, waits) if waits else {}
+        if isinstance(over, _Failure):
+            over = dict.fromkeys(waits, over.error)
+        answers = [(one, over[one.claim]) for one in self._waiting if one.claim in over]
+        for request, refusal in answers:
+            del self._waiting[request]
+            if refusal is None:
+                self._grant(request)
+            else:
+                self._lease.release(_claim_of(request))
+        self._answer(answers)
+
+    def _grant(self, request: Request) -> None:
+        claim = _claim_of(request)
+        if request in self._unanswered and self._lease.claims.get(claim.name) is claim:
+            self._lease.grant(claim)
+        elif not claim.is_held:  # its caller has been told that it failed, or has released it
+            self._lease.release(claim)
+
+    def _release(self, group: list[Request]) -> None:
+        for request in group:
+            self._lease.release(_claim_of(request))
+        if self.database.is_connected and any(request in self._unanswered for request in group):
+            self._attempt(self._lease.write_releases)
+        self._answer((request, None) for request in group)
+
+    def _close(self, request: Request) -> None:
+        self._closed = True
+        if self.database.is_connected:
+            self._attempt(self._lease.end)
+        self._busy_since = time.monotonic()
+        try:
+            with self.database.in_use():
+                self.database.close()
+        finally:
+            self._fail_unanswered(self._closed_error(), "close")
+            self._answer([(request, True)])
+
+
+def _claim_of(request: Request) -> Claim:
+    assert request.claim is not None
+    return request.claim
+
+
+def _doubt(failed: list[Request]) -> None:
+    """A write that failed may have committed, so its writer must read again before the next."""
+    for request in failed:
+        if request.kind == "write":
+            _claim_of(request).is_sure = False

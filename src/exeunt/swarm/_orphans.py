@@ -1,0 +1,47 @@
+"""Whether the run that an earlier swarm began for a task can still be acting."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from exeunt import Context, _marks
+from exeunt.swarm._board import Entry
+
+_THIS_PROCESS = os.urandom(8).hex()  # in a container, the next has the same id
+_PATIENCE = 2.0  # seconds for killed processes to go
+
+
+def this_process() -> list[Any]:
+    """For `Entry.stuck_in`."""
+    return [socket.gethostname(), os.getpid(), _THIS_PROCESS]
+
+
+async def end_survivors(ctx: Context[Any], orphans: Iterable[Entry]) -> set[Entry]:
+    """Kill what their dead swarms left on this machine. Returns those that may still be running."""
+    orphans, undying = list(orphans), set()
+    for mark in {entry.mark for entry in orphans if entry.mark}:
+        if _marks.is_alive(mark) is False:
+            survivors = await ctx.run_in_thread(_marks.end_marked, mark, _PATIENCE)
+            if survivors:
+                undying.add(mark)
+    return {entry for entry in orphans if entry.mark in undying or _is_stuck(entry)}
+
+
+def _is_stuck(entry: Entry) -> bool:
+    """A thread that would not stop ends only with its process."""
+    if entry.stuck_in is None:
+        return False
+    computer, pid, process = entry.stuck_in
+    if computer == socket.gethostname() and pid == os.getpid():
+        return bool(process == _THIS_PROCESS)
+    if computer == socket.gethostname() and os.name == "posix":
+        with suppress(PermissionError):
+            try:
+                os.kill(pid, 0)
+            except ProcessLookupError:
+                return False
+    return True
