@@ -2,41 +2,82 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from glob import glob
 from pathlib import Path
 
 from tests.needs import lacking
 
+_OTHERS = (
+    "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    " AND backend_type = 'client backend'"
+)
+
+
+class Server:
+    """Called with a database's name, it gives the URL."""
+
+    def __init__(self, initdb, folder):
+        self._programs, self._folder = Path(initdb).resolve().parent, folder
+        self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run("initdb", "-A", "trust", "-U", "exeunt", "-E", "UTF8", "--no-sync")
+
+    def __call__(self, name):
+        return f"postgresql://exeunt@/{name}?host={self._folder}"
+
+    def start(self):
+        options = f"-k {self._folder} -c listen_addresses= -c fsync=off"  # no test cuts the power
+        self._run("pg_ctl", "-w", "-l", "log", "-o", options, "start")
+
+    def stop(self, mode="fast"):
+        self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", f"{self._folder}/data", *arguments]
+        options = {"user": self._user, "cwd": self._folder, "stdout": subprocess.DEVNULL}
+        subprocess.run(command, check=True, **options)
+
 
 @contextmanager
 def server():
-    """Yields a function that gives the URL of a database by its name."""
     debian = sorted(glob("/usr/lib/postgresql/*/bin/initdb"))
     initdb = debian[-1] if debian else shutil.which("initdb")
     if initdb is None:
         lacking("PostgreSQL is not installed")
-    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
-
-    def run(program, *arguments):
-        command = [Path(initdb).resolve().with_name(program), "-D", f"{folder}/data", *arguments]
-        subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
     with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-        run("initdb", "-A", "trust", "-U", "exeunt", "-E", "UTF8", "--no-sync")
-        run("pg_ctl", "-w", "-l", "log", "-o", f"-k {folder} -c listen_addresses=", "start")
+        (running := Server(initdb, folder)).start()
         try:
-            yield lambda name: f"postgresql://exeunt@/{name}?host={folder}"
+            yield running
         finally:
-            run("pg_ctl", "-w", "-m", "immediate", "stop")
+            running.stop("immediate")
 
 
 def execute(url, sql):
     import psycopg
 
     with psycopg.connect(url, autocommit=True) as connection:
-        connection.execute(sql)
+        cursor = connection.execute(sql)
+        return cursor.fetchall() if cursor.description else []
+
+
+def end_sessions(url):
+    execute(url, f"SELECT pg_terminate_backend(pid, 60000) {_OTHERS}")
+
+
+@contextmanager
+def frozen(url):
+    """The database's present sessions give no answer."""
+    pids = [pid for (pid,) in execute(url, f"SELECT pid {_OTHERS}")]
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        yield
+    finally:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)

@@ -1,7 +1,8 @@
 """python -m tests.durable.crasher URL LOG: for each line of input, forks an owner that never stops.
 
 The owner prints its id and what it has recovered, and logs each acknowledgement and effect. A line
-"N before" or "N after" makes it kill itself at its Nth commit.
+"N before" or "N after" makes it kill itself at its Nth commit. After "rest" it takes no step, and
+kills itself once its outbox is empty.
 """
 
 import asyncio
@@ -59,9 +60,13 @@ async def own(url, log, doom):
     async with System() as system:
         durable = Durable(system, MACHINE, url, on_effect=on_effect, checkpoint_every=7)
         async with durable:
+            os.write(log, b"opening\n")
             handle = await durable.open("it")
-            os.write(log, b"opened\n")
             print(json.dumps([os.getpid(), handle.step, handle.snapshot()]), flush=True)
+            while doom == ["rest"]:
+                if not handle._journal.outbox:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                await asyncio.sleep(0.01)
             if doom:
                 die_at_commit(durable._setup.store._database, int(doom[0]), doom[1])
             while True:

@@ -1,9 +1,12 @@
-"""The machine whose instance is in format-1.db, so what it does must not change."""
+"""Machines for the tests."""
 
 from tests.charts.making import build, chart, say
 
+COUNTER = chart(a={"on": {"ADD": {"actions": "inc"}, "SAY": {"actions": [say("x"), say("y")]}}})
+
 
 def orders(charge):
+    """Its instance is in format-1.db, so what it does must not change."""
     packer = build(
         chart(
             packing={"after": {"3600000": "packed"}, "on": {"BOX": {"actions": "inc"}}}, packed={}

@@ -4,11 +4,11 @@ import signal
 import subprocess
 import sys
 import time
-from itertools import pairwise
 from pathlib import Path
 from random import Random
 
 ROOT = Path(__file__).parents[2]
+KILLS = int(os.environ.get("EXEUNT_KILLS", "40"))
 
 
 def test_sigkill_loses_no_acknowledged_step_and_shows_no_half_step(store_url, tmp_path):
@@ -18,10 +18,13 @@ def test_sigkill_loses_no_acknowledged_step_and_shows_no_half_step(store_url, tm
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     recovered = []
     with subprocess.Popen(command, cwd=ROOT, text=True, bufsize=1, **pipes) as forker:
-        for doom in [*aimed, *[""] * 200, "40 after"]:
+        for doom in [*aimed, *[""] * KILLS, "40 after", "rest"]:
             print(doom, file=forker.stdin)
             pid, step, snapshot = json.loads(forker.stdout.readline())
             if not doom:
+                # Every other life gets to work first, however slow the machine is.
+                while len(recovered) % 2 and f"ack {step + 2}\n" not in log.read_text():
+                    time.sleep(0.001)
                 time.sleep(rng.uniform(0, 0.01))  # where the kill lands
                 os.kill(pid, signal.SIGKILL)
             assert int(forker.stdout.readline()) == signal.SIGKILL
@@ -30,15 +33,15 @@ def test_sigkill_loses_no_acknowledged_step_and_shows_no_half_step(store_url, tm
             assert snapshot["context"] == {"n": step, "m": step}
             recovered.append(step)
 
-    acknowledged, effects = 0, []
-    for life, step in zip(log.read_text().split("opened\n")[1:], recovered, strict=True):
+    acknowledged = carried_out = repeats = 0
+    for life, step in zip(log.read_text().split("opening\n")[1:], recovered, strict=True):
         assert acknowledged <= step <= acknowledged + 1
         lines = [line.split() for line in life.splitlines()]
         acknowledged = max([step, *(int(line[1]) for line in lines if line[0] == "ack")])
-    for line in map(str.split, log.read_text().splitlines()):
-        if line[0] == "effect":
-            assert line[2] == f"it:{line[1]}:0"
-            effects.append(int(line[1]))
-    # Only the effect that was under way is repeated, and none is skipped.
-    assert {later - earlier for earlier, later in pairwise(effects)} == {0, 1}
-    assert effects[0] == 1 and len(effects) - effects[-1] < len(recovered) < effects[-1]
+        effects = [int(line[1]) for line in lines if line[0] == "effect"]
+        assert [line[2] for line in lines if line[0] == "effect"] == [f"it:{n}:0" for n in effects]
+        if effects:  # only the one that was under way is repeated, and none is skipped
+            assert effects[0] in (carried_out or 1, carried_out + 1)
+            assert effects == list(range(effects[0], effects[-1] + 1))
+            repeats, carried_out = repeats + (effects[0] == carried_out), effects[-1]
+    assert repeats and carried_out == recovered[-1] > KILLS

@@ -19,19 +19,9 @@ from exeunt.events import ActorExited
 from exeunt.store import AlreadyOwned, Fenced, StoreError, _sqlite
 from tests import postgres
 from tests.charts.making import a_to_b, build, chart, fail, say
-from tests.durable.orders import orders
+from tests.durable.orders import COUNTER, orders
 from tests.probe import forever
-
-COUNTER = chart(a={"on": {"ADD": {"actions": "inc"}, "SAY": {"actions": [say("x"), say("y")]}}})
-
-
-@pytest.fixture
-def durable(system, store_url):
-    def make(config=COUNTER, on_effect=None, every=100, **tables):
-        machine = build(config, **tables)
-        return Durable(system, machine, store_url, on_effect=on_effect, checkpoint_every=every)
-
-    return make
+from tests.store.stores import tune
 
 
 async def test_it_recovers_from_the_last_checkpoint_and_can_read_an_old_step(durable):
@@ -163,12 +153,13 @@ async def test_effects_wait_for_a_handler_and_are_retried_in_order_under_one_key
     assert "'it:1:0' failed, and is tried again" in caplog.text
 
 
-async def test_a_second_owner_is_refused_in_mid_effect_or_fences_the_first(durable):
+async def test_a_second_owner_is_refused_in_mid_effect_or_fences_the_first(durable, monkeypatch):
     async def slow(effect, key):
         keys.append(key)
         begun.set()
         await gate.wait()
 
+    tune(monkeypatch, heartbeat=0.05, wait=600)
     keys, begun, gate = [], asyncio.Event(), asyncio.Event()
     async with durable(on_effect=slow) as first, durable(on_effect=slow) as second:
         stale = await first.open("it")
@@ -320,13 +311,11 @@ async def test_a_full_disk_is_an_error_with_nothing_lost(system, tmp_path):
 
 
 @pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
-async def test_it_goes_on_after_a_lost_connection(durable, store_url):
+async def test_it_goes_on_after_a_lost_connection(durable, store_url, monkeypatch):
+    tune(monkeypatch, heartbeat=600, term=600)  # so that the step is what finds out
     async with durable() as it:
         handle = await it.open("it")
-        others = (
-            "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-        )
-        postgres.execute(store_url, f"SELECT pg_terminate_backend(pid, 5000) {others}")
+        postgres.end_sessions(store_url)
         with pytest.raises(StoreError, match="out of reach"):
             await handle.fire("ADD", id="once")
         await handle.fire("ADD", id="once")

@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from tests.store.stores import released  # noqa: F401
+
 
 @pytest.fixture
 def actor_loop_factory():

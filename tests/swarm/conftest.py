@@ -1,5 +1,6 @@
 import pytest
 
+from tests.store.stores import released  # noqa: F401
 from tests.swarm.crew import Crew
 
 

@@ -11,6 +11,7 @@ from exeunt.testing import idle
 from tests.placement.cast import family, hold_the_gil
 from tests.placement.machine import is_running
 from tests.probe import Boom, explode, forever, now, pending
+from tests.store.stores import until
 from tests.swarm.crew import Shelf, shelved, started, statuses
 
 
@@ -123,11 +124,12 @@ async def test_a_source_that_ends_at_the_deadline_still_commits(system, crew):
 
 @pytest.mark.real_time
 @pytest.mark.parametrize("kind", ["process", "command"])
-async def test_what_ignores_the_request_is_killed_with_its_descendants(system, kind):
+async def test_what_ignores_the_request_is_killed_with_its_descendants(system, kind, tmp_path):
     async def stubborn(work):
         process = await work.ctx.start_process(family("deaf"), stdout=-1)
         work.emit((await process.stdout.readline()).decode())
-        await asyncio.sleep(0.01)
+        await work.inbox.get(wait=False)  # by whose answer the output has been sent
+        (tmp_path / "deaf").touch()
         hold_the_gil()
 
     def look(work):
@@ -139,8 +141,8 @@ async def test_what_ignores_the_request_is_killed_with_its_descendants(system, k
         id = await started(swarm, kind)
         while not (await swarm.status(id)).output:
             await asyncio.sleep(0.01)
-        await asyncio.sleep(0.05)
-        await swarm.handoff(id, "look", timeout=3)
+        await until(lambda: kind == "command" or (tmp_path / "deaf").exists())
+        await swarm.handoff(id, "look")
         assert (await swarm.collect("team"))[1].result == [False, False]
 
 
@@ -254,14 +256,14 @@ async def test_a_member_hands_off_its_own_task_and_its_slow_tool_ends_first(
         work.emit("it must not get here")
 
     def blocking(work):
-        work.handoff("next", "yours", timeout=3).result()
+        work.handoff("next", "yours").result()
         tool(work)
 
     source = Agent({"coroutine": coroutine, "blocking": blocking}[kind], placement=placement)
     agents = {"source": source, "next": lambda work: (work.note, work.previous_output)}
     async with Swarm(system, agents) as swarm:
         await started(swarm, "source")
-        tasks = await swarm.collect("team", timeout=4)
+        tasks = await swarm.collect("team")
         assert [task.result for task in tasks] == [None, ("yours", "the tool's last words")]
 
 

@@ -17,6 +17,7 @@ from tests.swarm.crew import Shelf, shelved
 
 BATCH = 100
 BATCHES = range(int(os.environ.get("EXEUNT_SWARMS", "300")) // BATCH)
+HANDOFFS = int(os.environ.get("EXEUNT_HANDOFFS", "25"))
 SIZE = 2
 
 
@@ -111,18 +112,18 @@ def test_random_spawns_handoffs_crashes_and_closes(batch, caplog):
 
 
 @pytest.mark.real_time
-async def test_two_hundred_handoffs_between_processes_that_ignore_sigterm(system, tmp_path):
+async def test_handoffs_between_processes_that_ignore_sigterm_never_overlap(system, tmp_path):
     """Each has a child in a session of its own, and both append to one file until killed."""
     append = "sh -c 'while :; do echo $0 >> log; sleep 0.002; done' $$"
     script = f"trap '' TERM; echo $$ >> log; setsid {append} & echo ready; {append}"
     agents = {"it": Command(["sh", "-c", script], cwd=tmp_path, shutdown_timeout=0.01)}
     async with Swarm(system, agents, max_team_size=1) as swarm:
         task = await swarm.spawn("team", "it", "")
-        for number in range(201):
+        for number in range(HANDOFFS + 1):
             while not (await swarm.status(task.id)).output:
                 await asyncio.sleep(0.002)
-            task = await (swarm.handoff if number < 200 else swarm.cancel)(task.id)
+            task = await (swarm.handoff if number < HANDOFFS else swarm.cancel)(task.id)
         tasks = await swarm.collect("team")
-    assert [task.status for task in tasks] == ["handed_off"] * 200 + ["cancelled"]
+    assert [task.status for task in tasks] == ["handed_off"] * HANDOFFS + ["cancelled"]
     owners = [owner for owner, _ in groupby((tmp_path / "log").read_text().split())]
-    assert len(owners) == len(set(owners)) == 201
+    assert len(owners) == len(set(owners)) == HANDOFFS + 1

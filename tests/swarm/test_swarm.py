@@ -15,6 +15,7 @@ from exeunt.testing import idle
 from tests import postgres
 from tests.placement.machine import is_running
 from tests.probe import forever, now, pending
+from tests.store.stores import epoch, held_up, until
 from tests.swarm.crew import Shelf, shelved, started, statuses
 
 
@@ -174,6 +175,7 @@ async def test_a_commands_output_is_capped_and_its_failures_are_told(system):
         with pytest.raises(SwarmError, match="for an option"):
             await started(swarm, "echo", "--yes")
         loud, busy, missing, unsent, echo = await swarm.collect("team")
+    assert loud.truncated and not echo.truncated
     assert (
         len(loud.result) == 250_000
         and loud.result.endswith("é\nend")
@@ -225,12 +227,17 @@ async def test_tasks_and_inboxes_survive_sigkill(system, store_url):
 @pytest.mark.real_time
 @pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
 async def test_a_swarm_that_loses_its_store_to_another_ends_its_members(system, crew, store_url):
-    others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-    async with Swarm(system, crew.agents, store=store_url) as first:
-        await started(first, "a")
-        postgres.execute(store_url, f"SELECT pg_terminate_backend(pid, 5000) {others}")
+    async def second():
         async with Swarm(system, crew.agents, store=store_url):
             await crew.works["a"].ctx.ref.wait_settled()
+
+    async with Swarm(system, crew.agents, store=store_url) as first:
+        await started(first, "a")
+        async with held_up(first._store):  # or it might take its claim back first
+            postgres.end_sessions(store_url)
+            taking = asyncio.create_task(second())
+            await until(lambda: epoch(store_url, "exeunt.swarm") == 2)
+        await taking
         with pytest.raises(SwarmError, match="has closed"):
             await started(first, "a")
 

@@ -59,7 +59,7 @@ class Durable(Generic[C]):
         return self
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
-        self._supervisor = None
+        self._supervisor, self._setup.is_closing = None, True
         await self._stack.aclose()
 
     def open(

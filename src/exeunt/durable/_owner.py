@@ -29,7 +29,7 @@ _RELEASE_WAITS = 3  # seconds; less than the runtime gives a release
 _SLOWEST_RECOVERY = 2.0  # seconds between tries to reach the store
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
     """What the instances of one `Durable` share."""
 
@@ -37,6 +37,7 @@ class Setup:
     store: Store
     on_effect: Callable[[Any, str], object] | None
     checkpoint_every: int
+    is_closing: bool = False
 
     @property
     def kind(self) -> str:
@@ -150,7 +151,7 @@ class Owner(Actor):
         if self._last_write is not None:
             await asyncio.wait([self._last_write])
 
-    async def _release(self) -> None:
+    def _release(self) -> Awaitable[object] | None:
         """The claim is kept while a thread runs on. A slow store writes the release later."""
 
         async def release() -> None:
@@ -158,8 +159,10 @@ class Owner(Actor):
                 await drained
             await self._stream.release()
 
+        if self._setup.is_closing:  # which frees every claim at once
+            return None
         self._releasing = asyncio.create_task(release())
-        await asyncio.wait([self._releasing], timeout=_RELEASE_WAITS)
+        return asyncio.wait([self._releasing], timeout=_RELEASE_WAITS)
 
     async def _ended(self, how: Ending, token: str, value: Any, pause: float = FIRST_RETRY) -> None:
         """No caller can be told of a failure here, so the step is tried until its state is left."""
