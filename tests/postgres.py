@@ -49,7 +49,9 @@ def server():
     initdb = debian[-1] if debian else shutil.which("initdb")
     if initdb is None:
         lacking("PostgreSQL is not installed")
-    with tempfile.TemporaryDirectory() as folder:
+    # From a disk, a hundred databases can take half a minute to delete.
+    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2**30
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None) as folder:
         (running := Server(initdb, folder)).start()
         try:
             yield running

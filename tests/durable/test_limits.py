@@ -1,6 +1,5 @@
 """What is acknowledged can be read again, and what could not be is refused first."""
 
-
 import pytest
 
 from tests.charts.making import chart

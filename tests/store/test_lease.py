@@ -8,6 +8,7 @@ import signal
 import sqlite3
 from contextlib import closing, suppress
 
+import psycopg
 import pytest
 
 from exeunt.store import AlreadyOwned, Fenced, Store, StoreError, _sqlite
@@ -23,6 +24,7 @@ from tests.store.stores import (
     on_sqlite,
     output_of,
     program,
+    record_statements,
     tune,
     until,
 )
@@ -251,6 +253,43 @@ async with Store(sys.argv[1]) as store:
             with suppress(ProcessLookupError):
                 os.kill(fork, signal.SIGKILL)
     assert execute(store_url, "SELECT key FROM exeunt_items") == [("k",)]
+
+
+async def test_forks_that_open_one_unopened_store_are_two_owners(store_url):
+    preloading = """
+from exeunt.store import AlreadyOwned, Store
+import threading
+store, (claimed, tell) = Store(sys.argv[1]), os.pipe()
+async def second():
+    os.read(claimed, 1)
+    async with store:
+        try:
+            await store.stream("it", "test").claim()
+        except AlreadyOwned:
+            print("refused")
+if not (pid := os.fork()):
+    (thread := threading.Thread(target=lambda: asyncio.run(second()))).start()
+    thread.join()
+    os._exit(0)
+async with store:
+    await store.stream("it", "test").claim()
+    os.write(tell, b"!")
+    os.waitpid(pid, 0)
+"""
+    assert await output_of(preloading, store_url) == "refused"
+
+
+@on_postgres
+async def test_a_wait_for_anothers_lock_does_not_cost_the_lease(store_url, monkeypatch):
+    monkeypatch.setattr("exeunt.store._postgres._PATIENCE", 600)
+    async with Store(store_url) as store:
+        stream = await claimed(store)
+        with psycopg.connect(store_url) as other:
+            other.execute("LOCK TABLE exeunt_streams")
+            statements = record_statements(store)
+            writing = stream.write(put={"k": 1})
+            await until(lambda: statements.count("SELECT 1") == 2)
+        await writing
 
 
 @on_postgres

@@ -108,6 +108,18 @@ async def test_a_cancel_waits_out_a_locked_store_once_whatever_is_ahead_of_it(sy
         shelf.seconds, shelf.fails = 0, lambda items: False
 
 
+async def test_a_cancel_is_not_acknowledged_while_its_retry_is_under_way(system, crew):
+    async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
+        id = await started(swarm, "a")
+        shelf.seconds, shelf.fails = 0.3, lambda items: True
+        for _ in range(10):
+            with pytest.raises(SwarmError, match="not stored"):
+                await swarm.cancel(id)
+            await asyncio.sleep(0.25)
+        shelf.fails = lambda items: False
+        assert (await swarm.cancel(id)).status == "cancelled"
+
+
 async def test_closing_does_not_wait_for_a_backlog_to_be_stored(system, crew):
     async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
         shelf.seconds = 0.5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -43,6 +42,7 @@ class Database(ABC):
     """
 
     label: str  # for messages, so with no password
+    owner: int  # from its `Lease`
     errors: tuple[type[Exception], ...]
     can_lose_lock = False
     connect_deadline = DEADLINE
@@ -52,7 +52,6 @@ class Database(ABC):
     table_options = ""
 
     def __init__(self) -> None:
-        self.owner = secrets.randbits(63)
         self.is_connected = False
         self.asked_at = self.answered_at = 0.0
 
@@ -129,6 +128,10 @@ class Database(ABC):
     def writing(self) -> AbstractContextManager[object]:
         """Is entered for each transaction that writes."""
         return nullcontext()
+
+    def is_worth_retrying(self, error: Exception, waited: float) -> bool:
+        """Whether one of `errors` has ended only a part of a wait, and changed nothing."""
+        return False
 
     @abstractmethod
     def open(self) -> None: ...

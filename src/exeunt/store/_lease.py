@@ -83,6 +83,7 @@ class Lease:
 
     def __init__(self, database: Database, wake: Callable[[], object]) -> None:
         self._db = database
+        database.owner = secrets.randbits(63)  # only now, since forks may share an unopened store
         self._wake = wake
         self.claims: dict[str, Claim] = {}  # whose rows have this owner, as far as is known
         self._unchecked: deque[str] = deque()

@@ -36,10 +36,11 @@ _SERVER = {
     "tcp_keepalives_interval": 3,
     "tcp_keepalives_count": 3,
     "tcp_user_timeout": 20_000,
-    "lock_timeout": 5000,
+    "lock_timeout": 500,  # and then again, so that the lease is confirmed in between
     "idle_in_transaction_session_timeout": 4000,  # a suspended owner must not hold up its heir
     "idle_session_timeout": 0,
 }
+_PATIENCE = 5.0  # seconds, for a lock
 _ESCAPED = "\x01"  # begins a name that the database's encoding lacks; no name has it otherwise
 _BYTES_AT_ONCE = 2**20
 
@@ -135,7 +136,6 @@ class Postgres(Database):
     def is_locked(self, owner: int) -> bool:
         """The server takes a moment to end the session of a process that has just died."""
         self.run("SAVEPOINT probe")
-        self.run("SET LOCAL lock_timeout = 500")
         try:
             self.run("SELECT pg_advisory_xact_lock_shared(?::bigint)", (owner,))
         except psycopg.errors.LockNotAvailable:
@@ -143,6 +143,9 @@ class Postgres(Database):
         finally:
             self.run("ROLLBACK TO probe")
         return False
+
+    def is_worth_retrying(self, error: Exception, waited: float) -> bool:
+        return isinstance(error, psycopg.errors.LockNotAvailable) and waited < _PATIENCE
 
     def is_outage(self, error: Exception) -> bool:
         waits = (psycopg.errors.LockNotAvailable, psycopg.errors.QueryCanceled)

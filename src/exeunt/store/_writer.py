@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -185,11 +186,7 @@ class Writer:
         began = self._busy_since = time.monotonic()
         try:
             with db.in_use():
-                if not db.is_connected:
-                    self._lease.connect()
-                    self._beat_at = time.monotonic() + _lease.HEARTBEAT
-                    self._lease.beat()
-                result = work(*args)
+                result = self._persist(partial(work, *args), began)
         except db.errors as error:
             is_outage = db.is_outage(error)
             explained = db.explain(error)
@@ -198,6 +195,8 @@ class Writer:
             if self._is_down:
                 pause = _RECONNECT_EVERY if self._lease.claims else _lease.HEARTBEAT
                 self._beat_at = time.monotonic() + pause
+            elif work == self._lease.beat:  # or a slow one would be made before each request
+                self._beat_at = time.monotonic() + _lease.HEARTBEAT
             if is_outage and time.monotonic() - began > _SLOW:
                 self._fail_unanswered(explained, "close", *(() if self._is_down else ["read"]))
             return _Failure(explained, is_outage)
@@ -208,6 +207,22 @@ class Writer:
             return result
         finally:
             self._busy_since = self._silence = None
+
+    def _persist(self, work: Callable[[], Any], began: float) -> Any:
+        db, is_retry = self.database, False
+        while True:
+            try:
+                if connects := not db.is_connected:
+                    self._lease.connect()
+                elif is_retry:
+                    db.run("SELECT 1")  # which no lock holds up, so it confirms the lease
+                if connects or is_retry:
+                    self._beat_at = time.monotonic() + _lease.HEARTBEAT
+                    self._lease.beat()
+                return work()
+            except db.errors as error:
+                if not (is_retry := db.is_worth_retrying(error, time.monotonic() - began)):
+                    raise
 
     def _write(self, group: list[Request]) -> list[StoreError | None]:
         db, claims = self.database, [_claim_of(request) for request in group]

@@ -289,7 +289,7 @@ class Coordinator(Actor):
         self.ctx.ref.kill()
 
     def _kill_members(self) -> None:
-        for run in self._runs.live.values():
+        for run in list(self._runs.live.values()):
             if run.member is not None:
                 run.member.kill()
 

@@ -45,12 +45,13 @@ class Ledger:
         self.is_kept = store is not None
         self.loss: StoreError | None = None
         self.on_lost: Callable[[], object] = tuple
-        self.after_backlog: Callable[[Callable[[], None]], object] = lambda function: function()
+        self.after_backlog: Callable[[Callable[[], None]], object] | None = None
         self._board = board
         self._stream = None if store is None else store.stream(_NAME, _NAME, self._lose)
         self._remote = remote
         self._lock = asyncio.Lock()
         self._doubtful: set[str] = set()  # the store may not have what the board has for these
+        self._under_way: set[str] = set()  # those that the running write is making good
         self._claimed = False
         self._failure: StoreError | None = None  # the last
         self._fails_fast = False
@@ -63,6 +64,8 @@ class Ledger:
             self._board.add(entry := to_entry(item))
             if not entry.is_final:
                 self._board.orphans[entry.id] = entry
+        if self.loss is not None:
+            raise self.loss
 
     async def write(self, *changes: tuple[Entry, dict[str, Any]]) -> None:
         """Store these entries with these changes, and only then make the changes: all or none."""
@@ -85,7 +88,7 @@ class Ledger:
                 log.error("The swarm could not store a task, and will try again: %s", error)
 
     def why_unstored(self, entry: Entry) -> StoreError | None:
-        return self._failure if entry.id in self._doubtful else None
+        return self._failure if entry.id in self._doubtful or entry.id in self._under_way else None
 
     async def retry_for_ever(self) -> None:
         """Make good the writes that failed."""
@@ -108,7 +111,7 @@ class Ledger:
                 entry.stuck_in = this_process()
                 self._doubtful.add(entry.id)
         if self._doubtful:
-            self._fails_fast = False
+            self._fails_fast, self.after_backlog = False, None
             try:
                 await self._write({})
             except StoreError as error:
@@ -158,7 +161,7 @@ class Ledger:
                 self._failure = error
                 if isinstance(error, AlreadyOwned):
                     self._lose(error)
-                elif loop.time() - began > _SLOW:
+                elif loop.time() - began > _SLOW and self.after_backlog is not None:
                     self._fails_fast = True
                     self.after_backlog(self._try_again)
                 raise
@@ -176,10 +179,12 @@ class Ledger:
         put = {id: to_item(entries[id], {}) for id in doubtful if id in entries} | items
         written = self._stream.write(put=put, delete=doubtful - put.keys())
         self._claimed = False
-        self._doubtful.clear()
+        self._doubtful, self._under_way = set(), doubtful
         try:
             await written
         except BaseException:
             self._doubtful |= doubtful | items.keys()
             raise
+        finally:
+            self._under_way = set()
         self._claimed = True
