@@ -107,7 +107,7 @@ async def test_a_command_waits_for_the_swarm_and_can_still_be_stopped(system, mo
     outputs, real = [], _output.Output.wait_for_room
     monkeypatch.setattr(_output.Output, "wait_for_room", wait_for_room)
     script = "trap 'yes | head -c 3000000; echo bye; exit' TERM; yes"
-    agents = {"it": Command(["sh", "-c", script], shutdown_timeout=600)}
+    agents = {"it": Command(["sh", "-c", script], shutdown_timeout=60)}
     async with shelved(system, agents, shelf := GatedShelf()) as swarm:
         id = await started(swarm, "it")
         await until(lambda: outputs)
