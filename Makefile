@@ -38,8 +38,9 @@ verify: $(VENV)/.dev
 verify-deep: $(VENV)/.dev
 	$(BIN)/python -m verification --deep
 	EXEUNT_PROGRAMS=100000 EXEUNT_PLACED_PROGRAMS=10000 $(PYTEST) tests/runtime/test_random_programs.py
-	EXEUNT_SWARMS=10000 $(PYTEST) tests/swarm/test_storms.py
+	EXEUNT_SWARMS=10000 EXEUNT_HANDOFFS=200 $(PYTEST) tests/swarm/test_storms.py
 	EXEUNT_KILLS=500 $(PYTEST) tests/placement/test_random_kills.py
+	EXEUNT_KILLS=200 $(PYTEST) tests/durable/test_crashes.py
 	EXEUNT_OTP_SEEDS=20 $(PYTEST) tests/conformance/test_otp.py
 
 conformance: $(VENV)/.dev
