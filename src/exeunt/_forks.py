@@ -22,6 +22,14 @@ _replaced: list[dict[int, Any]] = []
 _forking = threading.local()
 
 
+class _Ours:
+    def __init__(self, handler: Callable[[int], object]) -> None:
+        self._handler = handler
+
+    def __call__(self, number: int, frame: object) -> None:
+        self._handler(number)
+
+
 def let_go_in_forks(holder: T, let_go: Callable[[T], object]) -> None:
     """Call `let_go(holder)` in each fork, for as long as `holder` exists.
 
@@ -45,7 +53,7 @@ def catching(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
     _replaced.append(before)
     try:
         for number in before:
-            signal.signal(number, lambda number, frame: handler(number))
+            signal.signal(number, _Ours(handler))
         yield
     finally:
         if os.getpid() == pid:
@@ -71,7 +79,8 @@ def _after_fork() -> None:
 
 def _in_fork() -> None:
     while _replaced:
-        _restore(_replaced.pop())
+        before = _replaced.pop()  # a handler that the program has set since then stays
+        _restore({n: one for n, one in before.items() if isinstance(signal.getsignal(n), _Ours)})
     for holder, let_go in list(_held.items()):
         with suppress(OSError):
             let_go(holder)

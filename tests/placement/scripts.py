@@ -52,5 +52,5 @@ def output(tmp_path, text, *arguments, flags=()):
     """The lines that a program prints, less those of `on_stop`. It must end well."""
     with program(tmp_path, text, *arguments, flags=flags) as process:
         out, errors = process.communicate()
-    assert (process.returncode, errors) == (0, "")
+    assert (process.returncode, errors) == (0, ""), errors
     return [line for line in out.splitlines() if not line.startswith("stopped with")]

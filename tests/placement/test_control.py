@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from math import inf
 
 import pytest
 
@@ -21,6 +22,7 @@ from exeunt import (
     Normal,
     Supervisor,
 )
+from exeunt._placement import deadline
 from exeunt.events import DeadLetter
 from tests.placement.cast import Freight, do, spin, wait, whereabouts
 from tests.placement.machine import suspended
@@ -105,6 +107,44 @@ async def test_a_trapped_signal_and_a_drain_keep_their_place_in_a_backlog(stage,
     assert (await log.read())[1:-2] == [*range(20), Exit(None, Failure(1)), *range(20, 40)]
 
 
+@pytest.mark.parametrize("end", ["stop", "kill"])
+async def test_a_stop_overtakes_a_siblings_backlog_too(stage, end):
+    top = await stage.system.spawn(DynamicSupervisor.spec().options(placement=stage.placement))
+    spec = Probe.spec().options(restart="temporary")
+    busy, idle = [await top.ask(DynamicSupervisor.start_child, spec) for _ in "ab"]
+    await do(busy, lambda self: setattr(self, "note", lambda _: self.log.append(idle.is_alive)))
+    with suspended(await do(busy, lambda _: os.getpid())):
+        for size in [3_000_000, *[300_000] * 99]:
+            busy.tell(Probe.note, bytes(size))
+        getattr(idle, end)()
+    # It follows the first, and takes effect within a turn of the loop or two.
+    assert await do(busy, lambda self: self.log[10:]) == [False] * 90 and top.is_alive
+
+
+@pytest.mark.parametrize("limit", ["turn_timeout", "shutdown_timeout"])
+async def test_a_runaway_turn_that_floods_its_host_still_runs_out_of_time(
+    stage, monkeypatch, limit
+):
+    def babble(self):
+        self.note("babbling")
+        while True:
+            logging.getLogger("babble").warning("again")
+
+    monkeypatch.setattr(deadline, "_MOST_EXCUSED", inf)
+    slow = logging.Handler()
+    slow.emit = lambda record: time.sleep(0.001)
+    monkeypatch.setattr(logging.getLogger("babble"), "handlers", [slow])
+    monkeypatch.setattr(logging.getLogger("babble"), "propagate", False)
+    child = Probe.spec(log := await stage.log()).options(name="it", shutdown_timeout=0.2)
+    child = child.options(**{limit: 0.2})
+    top = await stage.system.spawn(Supervisor.spec(child).options(placement=stage.placement))
+    (ref := stage.system.whereis("it", Probe)).tell(Probe.do, babble)
+    await log.read(1)
+    if limit == "shutdown_timeout":
+        await stage.system.shutdown()
+    assert await ref.wait_settled() == Killed() == await top.wait_settled()
+
+
 async def test_what_never_left_for_a_lost_process_is_a_dead_letter(stage, events):
     ref, _ = await stage.probe()
     pid, _ = await do(ref, whereabouts)
@@ -166,6 +206,14 @@ def in_a_task(block):
     return lambda ref: ref.tell(Probe.wait, lambda self: asyncio.gather(task(self)))
 
 
+def in_a_feed(block):
+    async def items(self):
+        block(self)
+        yield
+
+    return lambda ref: ref.tell(Probe.do, lambda self: self.ctx.listen(items(self), self.note))
+
+
 def blocker(how):
     def block(self):
         try:
@@ -197,7 +245,7 @@ async def releasing(stage, **options):
     ("place", "how"),
     [
         *((in_a_turn, how) for how in (spin, sleep, chatter)),
-        *((place, sleep) for place in (in_an_async_turn, in_a_job, in_a_task)),
+        *((place, sleep) for place in (in_an_async_turn, in_a_job, in_a_task, in_a_feed)),
     ],
 )
 async def test_a_kill_interrupts_the_only_actor_of_a_process(stage, place, how):

@@ -97,6 +97,21 @@ print(run(Forker.spec().options(placement={placement})))
     assert output(tmp_path, text) == ["([], [])", "[2, 4]", "Normal()"]
 
 
+def test_a_fork_keeps_the_programs_own_handlers(tmp_path):
+    text = f"""{FORK}
+def fork():
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    signal.signal(signal.SIGTERM, print)
+    logging.root.addHandler(own := logging.NullHandler())
+    in_a_fork(lambda: (signal.getsignal(signal.SIGTERM) is print, logging.root.handlers == [own]))
+
+with System() as system:
+    spawn(system, OnProcess()).ask(Worker.call, fork).result()
+"""
+    assert output(tmp_path, text) == ["(True, True)"]
+
+
 def test_a_fork_does_not_keep_a_commands_input_open(tmp_path):
     text = f"""{FORK}
 class Caller(Actor):

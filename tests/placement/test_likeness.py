@@ -80,7 +80,7 @@ with System() as system:
 
 def test_what_a_script_defines_works_in_a_worker_and_comes_back(tmp_path):
     text = """
-import dataclasses, enum, functools, pickle, typing
+import dataclasses, datetime, enum, functools, pickle, typing
 
 @dataclasses.dataclass(slots=True)
 class Point:
@@ -118,6 +118,30 @@ class Access(enum.Flag):
     READ, WRITE = 1, 2
     BOTH = 3
 
+class Day(datetime.date, enum.Enum):
+    FIRST = 2020, 1, 2
+
+class Pair(typing.NamedTuple):
+    left: int
+    right: int = 2
+
+class Unset:
+    pass
+
+MISSING, UNSET, SEEN, PLUGINS = object(), Unset(), [], {}
+
+def look_up(default=MISSING, seen=SEEN):
+    return default is MISSING, seen is SEEN
+
+class Plugin:
+    lock = threading.Lock()
+
+    def __init_subclass__(cls, key):
+        PLUGINS[key] = PLUGINS.get(key, 0) + 1
+
+class First(Plugin, key="first"):
+    pass
+
 class Lazy:
     @functools.cached_property
     def value(self):
@@ -143,6 +167,11 @@ CASES = [
     lambda: (fib(30), fib.cache_info().maxsize, fib.__name__),
     lambda: fib.cache_info().currsize,
     lambda: (Lazy().value, kind(1), kind(""), UserId(3)),
+    lambda: (Day.FIRST, Day.FIRST.year, Pair(1)),
+    lambda: (look_up(), MISSING, UNSET),
+    lambda: look_up(),
+    lambda: (First.lock.locked(), First, PLUGINS),
+    lambda: dataclasses.fields(Point)[0].default is dataclasses.MISSING,
     lambda: pickle.loads(pickle.dumps(Point(2))),
 ]
 with System() as system:
@@ -152,7 +181,7 @@ with System() as system:
         print("same" if there == here else (there, here))
     print(worker.ask(Worker.call, Secret).result().tell())
 """
-    assert output(tmp_path, text) == [*["same"] * 9, "hush"]
+    assert output(tmp_path, text) == [*["same"] * 14, "hush"]
 
 
 @pytest.mark.ray_too
@@ -193,11 +222,20 @@ async def test_no_kind_of_value_passes_the_limit_on_size(stage):
             ref.tell(Probe.note, *args)
 
 
-@pytest.mark.parametrize("state", ["idle", "in C code"])
+@pytest.mark.parametrize("state", ["idle", "in C code", "chained", "after its guardian's"])
 async def test_a_sigterm_to_one_worker_alone_ends_it(stage, state):
-    ref, log = await stage.probe()
+    def chain(_):
+        before = signal.signal(signal.SIGTERM, lambda *args: before(*args))
+
+    ref, log = await stage.probe(chain if state == "chained" else None)
     pid, _ = await do(ref, whereabouts)
-    if state != "idle":
+    if state == "after its guardian's":
+        os.kill(await do(ref, lambda _: os.getppid()), signal.SIGTERM)
+        guardian = ref._target.channel.transport._process
+        while not guardian.signalled:
+            await asyncio.sleep(0.01)
+        guardian.signalled[signal.SIGTERM] -= 60
+    if state == "in C code":
         ref.tell(Probe.do, lambda self: self.note("blocking") and hold_the_gil())
         await log.read(1)
     os.kill(pid, signal.SIGTERM)

@@ -82,7 +82,10 @@ def interrupt(frame, event, _):
         if not left:
             raise KeyboardInterrupt
 
+import gc
+gc.disable()  # Python drops an interrupt that lands in a collector's callback
 for place in range(1, 10_000):
+    gc.collect(0)
     stops, left = [], place
     try:
         with System() as system:

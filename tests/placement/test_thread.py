@@ -1,12 +1,13 @@
 """What is special to a thread: handlers may block, and nothing can stop one that does."""
 
 import threading
+from collections import deque
 
 import pytest
 
 from exeunt import ActorStuck, Deadlock, Failure, Killed, OnThread, Supervisor
 from exeunt.events import LoopBlocked, Stuck
-from tests.placement.cast import do
+from tests.placement.cast import do, wait
 from tests.probe import Probe
 
 pytestmark = pytest.mark.only("thread")
@@ -112,3 +113,23 @@ async def test_an_async_release_that_blocks_is_stuck(stage, events, blocker):
         await ref.stop()
     blocker.free.set()
     await ref.wait_settled()
+
+
+async def test_dropping_the_oldest_costs_no_more_behind_a_neighbours_backlog(stage, blocker):
+    class Inbox(deque):
+        def remove(self, entry):
+            looked_at.append(self.index(entry))
+            super().remove(entry)
+
+    neighbour, _ = await stage.probe()
+    spec = Probe.spec(log := []).options(mailbox=1, overflow="drop_oldest")
+    ref = await wait(neighbour, lambda self: self.ctx.spawn(spec))
+    neighbour.tell(Probe.do, blocker)
+    blocker.begun.wait()
+    ref._target.node.inbox, looked_at = Inbox(ref._target.node.inbox), []
+    for target in (ref, neighbour, ref):
+        for number in range(500):
+            target.tell(Probe.note, number)
+    blocker.free.set()
+    await ref.drain()
+    assert log[-2] == 499 and len(log) <= 3 and max(looked_at) < 100

@@ -1,8 +1,8 @@
 """The frames for a worker that its transport has no room for yet.
 
-Frames leave in order, since a signal must not pass a message that was sent before it (S7). A stop
-or a kill still does not wait for the messages that it is going to drop: those are never sent, but
-are taken back, and become dead letters on this side.
+Frames leave in order, since a signal must not pass a message that was sent before it (S7). But a
+stop or a kill goes to the front, and the messages that it is going to drop are never sent: they are
+taken back, and become dead letters on this side.
 """
 
 from __future__ import annotations
@@ -39,33 +39,48 @@ class Backlog:
         self.controls = 0  # how many frames that are not messages have ever been added
         self.controls_taken = 0
         self._take_back = take_back
-        self._stops: dict[Proxy, int] = {}  # how many stops and kills are queued for each
+        # Since it was last empty: for whom it has had any signal, and for whom a stop or a kill.
+        self._signalled: set[Proxy] = set()
+        self._ending: set[Proxy] = set()
         self._trim_at = _SMALLEST_TRIM
 
     def add(self, frame: Frame, proxy: Proxy | None, message: Message | None) -> None:
-        """With both, the frame is that message. With only a proxy, it is a stop or a kill."""
-        self.entries.append((frame, proxy, message))
-        if message is None:
-            self.controls += 1
-            if proxy is not None:
-                self._stops[proxy] = self._stops.get(proxy, 0) + 1
+        """With a proxy, the frame is that message for it, or else an operation on it."""
+        if message is not None:
+            self.entries.append((frame, proxy, message))
+            return
+        self.controls += 1
+        first = frame[0] == "ping" if proxy is None else self._note_operation(proxy, frame[2])
+        (self.entries.appendleft if first else self.entries.append)((frame, None, None))
+
+    def _note_operation(self, proxy: Proxy, name: str) -> bool:
+        """Returns whether it may go first.
+
+        A stop must follow the signals before it, and the messages that children will drain.
+        """
+        is_alone = not proxy.children and proxy not in self._signalled
+        self._signalled.add(proxy)
+        if name in ("stop", "kill"):
+            self._ending.add(proxy)
+        return proxy.start is None and (name == "kill" or (name == "stop" and is_alone))
 
     def take(self, size: int) -> list[Frame]:
         """The next frames, up to about `size` bytes."""
-        entries, stops = self.entries, self._stops
+        entries, ending = self.entries, self._ending
         frames = []
         while entries and size > 0:
             frame, proxy, message = entries.popleft()
             if message is None or proxy is None:
                 self.controls_taken += message is None
-                if proxy is not None and (left := stops.pop(proxy) - 1) > 0:
-                    stops[proxy] = left
-            elif proxy.dead or proxy in stops or (message[3] and message[3]._outcome):
+            elif proxy.dead or proxy in ending or (message[3] and message[3]._outcome):
                 self._take_back(frame, proxy, message, "dropped")
                 continue
             frames.append(frame)
             is_plain = message is not None and type(message[1]) is tuple
             size -= _FRAME_WEIGHT if is_plain else weight(frame)
+        if self._signalled and not entries:
+            self._signalled.clear()
+            ending.clear()
         return frames
 
     def trim(self) -> None:
@@ -77,6 +92,8 @@ class Backlog:
         self._trim_at = min(self._trim_at, max(_SMALLEST_TRIM, 2 * len(entries)))
         if len(entries) < self._trim_at:
             return
+        self._signalled = {proxy for proxy in self._signalled if not proxy.dead}
+        self._ending &= self._signalled
         tells = Counter(p for _, p, message in entries if p and message and message[3] is None)
         for _ in range(len(entries)):
             frame, proxy, message = entry = entries.popleft()
@@ -93,7 +110,8 @@ class Backlog:
 
     def clear(self) -> None:
         """The worker is gone. What never left is known not to have run."""
-        self._stops.clear()
+        self._signalled.clear()
+        self._ending.clear()
         while self.entries:
             frame, proxy, message = self.entries.popleft()
             if proxy is not None and message is not None:

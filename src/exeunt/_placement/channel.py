@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeAlias
 from exeunt._placement import codec
 from exeunt._placement.backlog import Frame
 from exeunt._placement.codec import Packed
-from exeunt._placement.proxy import Identity, Outcome, Proxy, is_kill, outcome_of
+from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
 from exeunt._runtime import delivery, links, signals, spawning
@@ -206,20 +206,18 @@ class Channel:
 
     # Signals and links.
 
-    def send_operation(
-        self, proxy: Proxy, operation: Callable[..., object], args: Any, *, drops_backlog: bool
-    ) -> None:
+    def send_operation(self, proxy: Proxy, operation: Callable[..., object], args: Any) -> None:
         if operation is signals.receive:
             signal = args[0]
             source = signal.source and signal.source.ref
             args = (source, codec.loose(signal.reason), signal.cause, signal.from_parent)
         else:
             args = tuple(arg.ref if isinstance(arg, Cell) else codec.loose(arg) for arg in args)
-        if drops_backlog and not self.closed:
+        if operation in (signals.stop, signals.kill) and not self.closed:
             self.transport.flush()  # what has room goes first, as an idle pool would begin it
         if not self.closed:
             frame = ("operation", proxy.key, operation.__name__, self.to_wire(codec.pack(args)))
-            self.transport.send(frame, proxy if drops_backlog else None)
+            self.transport.send(frame, proxy)
 
     def on_operation(self, key: Key, name: str, wire: Any) -> None:
         loaded = self.from_wire(wire).load(self.hub)
@@ -233,10 +231,10 @@ class Channel:
                 args[0].do(links.end_unlink, cell)
         elif isinstance(cell, Proxy):
             cell.relay(operation, args)
-            if is_kill(operation, args):
+            if operation is signals.kill:
                 self.send("passed_on", key)
-        elif is_kill(operation, args):
-            signals.send_kill(cell, args[0] if operation is signals.kill else args[0].cause)
+        elif operation is signals.kill:
+            signals.send_kill(cell, *args)
         else:
             # The proxy of the peer takes the peer's end, and so makes the notice at its death.
             if operation is links.accept_link:

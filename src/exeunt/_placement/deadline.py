@@ -8,6 +8,7 @@ from exeunt._runtime import alarms
 from exeunt._runtime.node import Node
 
 _STEPS = 5
+_MOST_EXCUSED = 30.0  # seconds; or one that never stops sending might never run out of time
 
 
 class Deadline:
@@ -18,10 +19,19 @@ class Deadline:
 
     Args:
         waited: Gives the seconds that the other node has spent waiting for this one, in all. They
-            are not counted.
+            are not counted, up to a limit.
     """
 
-    __slots__ = ("_alarm", "_expired", "_hub", "_left", "_step", "_waited", "_waited_before")
+    __slots__ = (
+        "_alarm",
+        "_expired",
+        "_hub",
+        "_left",
+        "_most_waited",
+        "_step",
+        "_waited",
+        "_waited_before",
+    )
 
     def __init__(
         self,
@@ -36,6 +46,7 @@ class Deadline:
         self._expired = expired
         self._waited = waited
         self._waited_before = waited()
+        self._most_waited = self._waited_before + _MOST_EXCUSED
         self._alarm = hub.alarms.after(self._step, self._count)
 
     def cancel(self) -> None:
@@ -44,7 +55,7 @@ class Deadline:
         alarms.cancel(self._alarm)
 
     def _count(self) -> None:
-        before, self._waited_before = self._waited_before, self._waited()
+        before, self._waited_before = self._waited_before, min(self._waited(), self._most_waited)
         self._left -= max(0, 1 - (self._waited_before - before) / self._step)
         if self._left > 0:
             self._alarm = self._hub.alarms.after(self._step, self._count)

@@ -13,7 +13,7 @@ from exeunt._placement import codec, inheritance
 from exeunt._placement.backlog import Backlog, Frame
 from exeunt._placement.channel import Channel, Key, Transport
 from exeunt._placement.deadline import Deadline
-from exeunt._placement.proxy import Proxy, is_kill
+from exeunt._placement.proxy import Proxy
 from exeunt._placement.vigil import Vigil
 from exeunt._placement.watchdog import Watchdog, Watched
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
@@ -88,10 +88,9 @@ class Placed(Proxy):
             self.let_go()
             operation(self, *args)
             self._catch_up()
-        elif is_kill(operation, args):
-            why = args[0] if operation is signals.kill else args[0].cause
+        elif operation is signals.kill:
             self.logs = True
-            self.end(KILLED, Cause("killed", earlier=why))
+            self.end(KILLED, Cause("killed", earlier=args[0]))
             self.let_go()
             self._catch_up()
         else:
@@ -142,7 +141,7 @@ class Downlink(Channel):
             return
         self._watchdog = Watchdog(worker, root, self._population, self.kill)
         ping = partial(self.send, "ping")
-        self._vigil = Vigil(hub, self._population, ping, self._give_up, worker.waited)
+        self._vigil = Vigil(hub, self._population, ping, self._give_up)
         hub.outposts[self] = None
         self.send("prepare", heritage)
         hub.subscribers.on_wanted[self._want_dead_letters] = None

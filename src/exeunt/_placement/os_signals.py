@@ -17,6 +17,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
+from math import inf
 from typing import TYPE_CHECKING
 
 from exeunt._forks import catching, let_go_in_forks
@@ -30,10 +32,13 @@ if TYPE_CHECKING:
 
 _INTERRUPT = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGUSR2
 _ENDING = (signal.SIGTERM, signal.SIGINT)
-_HANDLED = 0x80  # added to a signal's number: the worker's own code has a handler for it
+# Added to a signal's number in a report. A bare number says only that the signal has come.
+_PAUSED = 0x40  # the worker is waiting for the verdict
+_HANDLED = 0x80  # its own code has a handler for it
 
 _LOOK_EVERY = 0.01
 _LOOKS = 30  # for the same signal to reach the others
+_TOGETHER = 1.0  # seconds within which a signal to the guardian counts as the same one
 _LONGEST_PAUSE = 60.0
 _LONGEST_CAUSE = 900  # characters, which must fit into the shared memory
 
@@ -60,7 +65,7 @@ class InHost:
         self._reports = reports
         self._end = end
         self._alarm: alarms.Alarm | None = None  # while a signal is being judged
-        self._handled: set[int] = set()
+        self._heard: set[int] = set()  # the reports since it came
         reports.setblocking(False)
         hub.loop.add_reader(reports.fileno(), self._read)
 
@@ -88,22 +93,23 @@ class InHost:
             numbers = b""
         if not numbers:
             self._stop_reading()
-        for number in numbers:
+        for report in numbers:
+            number = report - _PAUSED if report - _PAUSED in _ENDING else report
             if number in _ENDING and self._alarm is None:
-                self._handled.clear()
+                self._heard, since = {report}, self._hub.loop.time() - _TOGETHER
                 self._process.signal(_INTERRUPT)  # which has it say whether it has a handler
-                self._judge(number, _LOOKS)
-            elif number > _HANDLED:
-                self._handled.add(number - _HANDLED)
+                self._judge(number, since, _LOOKS)
+            self._heard.add(report)
 
-    def _judge(self, number: int, looks: int) -> None:
-        self._alarm = None
-        if self._hub.root.closing or number in self._handled | self._process.signalled:
+    def _judge(self, number: int, since: float, looks: int) -> None:
+        self._alarm, hub = None, self._hub
+        if number + _HANDLED in self._heard and number + _PAUSED not in self._heard:
+            return
+        if hub.root.closing or self._process.signalled.get(number, -inf) >= since:
             self._shared.counts[PARDONS] += 1
         elif looks:
-            self._alarm = self._hub.alarms.after(
-                _LOOK_EVERY, lambda: self._judge(number, looks - 1)
-            )
+            again = partial(self._judge, number, since, looks - 1)
+            self._alarm = hub.alarms.after(_LOOK_EVERY, again)
         else:
             self._end(number)
 
@@ -116,6 +122,7 @@ class InWorker:
         self._shared = shared
         self._reports = reports
         self._stack = ExitStack()
+        self._pardons_used = 0
 
     def __enter__(self) -> InWorker:
         self._reports.setblocking(False)
@@ -144,10 +151,12 @@ class InWorker:
             self._reports.send(bytes([number]))
 
     def _pause(self, number: int) -> None:
-        counts = self._shared.counts
-        pardons, deadline = counts[PARDONS], time.monotonic() + _LONGEST_PAUSE
-        self._report(number)  # again, since the program may have taken the wakeup descriptor
-        while counts[PARDONS] == pardons:
+        """The pardon may be there already, if C code has kept this from running."""
+        counts, deadline = self._shared.counts, time.monotonic() + _LONGEST_PAUSE
+        used = self._pardons_used
+        if counts[PARDONS] == used:
+            self._report(number + _PAUSED)
+        while counts[PARDONS] == used:
             began = time.monotonic()
             if began > deadline:
                 signal.signal(number, signal.SIG_DFL)
@@ -155,6 +164,7 @@ class InWorker:
             time.sleep(_LOOK_EVERY)
             if self.uplink is not None:
                 self.uplink.transport.excuse(time.monotonic() - began)
+        self._pardons_used = counts[PARDONS]
 
     def _look(self, number: int) -> None:
         for ending, ours in self._ours.items():

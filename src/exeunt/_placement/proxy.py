@@ -188,6 +188,8 @@ class Proxy(Cell):
             self.node.call_urgently(self._do, operation, args)
 
     def _do(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if operation is signals.receive and args[0].kills:
+            operation, args = signals.kill, (args[0].cause,)
         if operation is signals.receive and args[0].notice:
             # The actor's own process makes the notice, from its proxy of the sender.
             links.drop_link(self, args[0].source)
@@ -207,13 +209,11 @@ class Proxy(Cell):
 
     def relay(self, operation: Callable[..., object], args: tuple[Any, ...]) -> None:
         """Pass an operation on toward the real actor."""
-        kills = is_kill(operation, args)
-        ends = kills or operation is signals.stop
-        self.channel.send_operation(self, operation, args, drops_backlog=ends)
-        if kills:
+        self.channel.send_operation(self, operation, args)
+        if operation is signals.kill:
             self.node.kills_in_transit.pop(self, None)
-            self.channel.expect_exit(self, args[0] if operation is signals.kill else args[0].cause)
-        if ends and self.life.phase is RUNNING:
+            self.channel.expect_exit(self, args[0])
+        if operation in (signals.kill, signals.stop) and self.life.phase is RUNNING:
             self.life = Life(EXITING)  # so that no one takes it for a child that will stay
         elif operation in (spawning.grant, spawning.refuse):
             operation(self, *args)
@@ -261,10 +261,6 @@ class Proxy(Cell):
             self.belongings.awaited.clear()
             self.belongings.overdue.clear()
             self.belongings.gone(self.channel)
-
-
-def is_kill(operation: Callable[..., object], args: tuple[Any, ...]) -> bool:
-    return operation is signals.kill or (operation is signals.receive and args[0].kills)
 
 
 def outcome_of(cell: Cell) -> Outcome | None:

@@ -7,6 +7,8 @@ a few things that scripts commonly hold.
 
 from __future__ import annotations
 
+import copyreg
+import dataclasses
 import functools
 import hashlib
 import marshal
@@ -19,13 +21,15 @@ from collections.abc import Callable
 from enum import Enum
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
 _COPY = "__exeunt_copy__"  # in the globals of a function that has come back to the script itself
+_HOOK = "__init_subclass__"
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, tuple, frozenset)
 _CACHED = type(functools.cache(int))
-# A global of these types is made anew, as it would be by an import of the script.
+# A global or a class attribute of these types is made anew, as an import would make it.
 _FRESH: dict[type, Callable[[], object]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
@@ -35,6 +39,9 @@ _FRESH: dict[type, Callable[[], object]] = {
 # These are facts about this interpreter, as cloudpickle's own table of classes is.
 _SENDER = os.urandom(8)
 _complete_classes: WeakSet[type] = WeakSet()
+_by_id: WeakValueDictionary[str, type] = WeakValueDictionary()  # by cloudpickle's id for each
+_sentinels: dict[tuple[bytes, int], object] = {}
+_sentinel_keys: dict[int, tuple[bytes, int]] = {}
 _globals: dict[str, Any] | None = None  # in a worker, those that all of the script's code shares
 _classes: dict[str, type] = {}  # in a worker, the script's classes that have arrived, by name
 _last_sent: dict[tuple[bytes, str], bytes] = {}  # the digest of each global, by sender and name
@@ -88,6 +95,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (value.__name__, value.__supertype__), vars(value)
         if kind is WeakKeyDictionary:  # as in a function under `singledispatch`
             return kind, (), None, None, iter(list(value.items()))
+        if value is dataclasses.MISSING:
+            return getattr, (dataclasses, "MISSING")
+        if (kind is object or kind.__module__ == "__main__") and (key := _sentinel_key(value)):
+            return _sentinel, (key, kind)
         reduced = super().reducer_override(value)
         if not (isinstance(reduced, tuple) and len(reduced) == 6):
             return reduced
@@ -119,6 +130,31 @@ def _is_importable(value: Any) -> bool:
 
 def _cache(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+# Sentinels: globals that have no state, and are told apart by `is`.
+
+
+def _sentinel_key(value: Any) -> tuple[bytes, int] | None:
+    cls: Any = type(value)
+    if cls.__new__ is not object.__new__ or cls.__reduce_ex__ is not object.__reduce_ex__:
+        return None
+    if getattr(value, "__dict__", None) or cls.__reduce__ is not object.__reduce__:
+        return None
+    make, _, *state = value.__reduce_ex__(5)
+    if make is not vars(copyreg)["__newobj__"] or any(part is not None for part in state):
+        return None
+    if id(value) not in _sentinel_keys:
+        main = vars(sys.modules["__main__"]) if _globals is None else _globals
+        if any(value is other for other in list(main.values())):
+            _sentinels[_sentinel_keys.setdefault(id(value), (_SENDER, id(value)))] = value
+    return _sentinel_keys.get(id(value))
+
+
+def _sentinel(key: tuple[bytes, int], cls: type) -> object:
+    value = _sentinels.setdefault(key, object.__new__(cls))
+    _sentinel_keys[id(value)] = key
+    return value
 
 
 # Functions and their globals.
@@ -153,11 +189,22 @@ def _fill_function(function: Any, how: tuple[Any, Any, bytes, dict[str, bytes]])
     """A worker keeps its own value of a global, unless the sender has changed that since."""
     fill, state, sender, digests = how
     if _globals is not None and function.__globals__ is _globals:
-        sent = state[1]["__globals__"]
+        slots, kept = state[1], {}
+        sent = slots["__globals__"]
         for name, digest in digests.items():
-            if name in function.__globals__ and _last_sent.get((sender, name), digest) == digest:
-                del sent[name]
+            is_kept = name in _globals and _last_sent.get((sender, name), digest) == digest
+            if is_kept and type(copy := sent.pop(name)) not in _IMMUTABLE:
+                kept[id(copy)] = copy, _globals[name]
             _last_sent[sender, name] = digest
+
+        def own(value: object) -> object:
+            """A default that was one of those globals is the worker's, too."""
+            return kept[id(value)][1] if id(value) in kept else value
+
+        if slots["__defaults__"]:
+            slots["__defaults__"] = tuple(map(own, slots["__defaults__"]))
+        if slots["__kwdefaults__"]:
+            slots["__kwdefaults__"] = {k: own(v) for k, v in slots["__kwdefaults__"].items()}
     fill(function, state)
 
 
@@ -166,26 +213,53 @@ def _fill_function(function: Any, how: tuple[Any, Any, bytes, dict[str, bytes]])
 
 def _reduce_class(cls: Any, make: Any, args: Any, state: Any, *rest: Any) -> Any:
     _complete_classes.add(cls)
+    _by_id[args[-2]] = cls
     members = {}
+    for name, item in state[0].items():
+        if fresh := _FRESH.get(type(item)):
+            state[0][name] = Call(fresh)
     if issubclass(cls, Enum):
         args = (*args[:3], _enum_body(cls) or args[3], *args[4:])
         members = {name: _own_attributes(member) for name, member in cls.__members__.items()}
         state = ({name: item for name, item in state[0].items() if name not in members}, state[1])
-    elif "__slots__" in vars(cls):
+    elif "__slots__" in vars(cls) and not issubclass(cls, tuple):  # a NamedTuple makes its own
         args = (*args[:3], args[3] | {"__slots__": cls.__slots__}, *args[4:])
     named = getattr(sys.modules.get("__main__"), cls.__name__, None) is cls
-    return make, args, (rest[-1], state, members, named), None, None, _fill_class
+    how = rest[-1], state, members, named
+    return _make_class, (make, args, cls.__mro__[1:]), how, None, None, _fill_class
+
+
+def _make_class(make: Any, args: Any, ancestors: tuple[type, ...]) -> type:
+    """A script's `__init_subclass__` has had its effect where the class was defined."""
+    if (known := _by_id.get(args[-2])) is not None:
+        return known
+    hooked = [cls for cls in ancestors if cls in _complete_classes and _HOOK in vars(cls)]
+    hooks = {cls: vars(cls)[_HOOK] for cls in hooked}
+    try:
+        for cls in hooks:
+            type.__delattr__(cls, _HOOK)
+        return _by_id.setdefault(args[-2], make(*args))
+    finally:
+        for cls, hook in hooks.items():
+            type.__setattr__(cls, _HOOK, hook)
 
 
 def _enum_body(cls: Any) -> dict[str, Any] | None:
     """Makes the same members and aliases, without the class's own `__new__` or `__init__`."""
     data_type = cls._member_type_
-    plain = data_type.__new__ is object.__new__
-    if not cls.__members__ or not (plain or hasattr(data_type, "__getnewargs__")):
+    if not cls.__members__:
         return None
     body: dict[str, Any] = {"__new__": _new_member, "__init__": _init_member}
     for name, member in cls.__members__.items():
-        body[name] = (member._value_, () if plain else data_type.__getnewargs__(member))
+        if data_type.__new__ is object.__new__:
+            data = ()
+        elif hasattr(data_type, "__getnewargs__"):
+            data = data_type.__getnewargs__(member)
+        elif data_type.__reduce__ is not object.__reduce__:
+            data = data_type.__reduce__(member)[1]
+        else:
+            return None
+        body[name] = (member._value_, data)
     return body
 
 

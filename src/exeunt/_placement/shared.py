@@ -20,6 +20,7 @@ LISTENING = 3  # 1 once its signal handlers are in place
 # And the host these:
 CONTROLS = 4  # how many frames that are not messages it had queued, when the socket was last full
 PARDONS = 5  # how often it has told the worker to go on after a SIGTERM or a SIGINT
+READING = 6  # 1 while it is busy with this worker's frames
 
 
 class Shared:

@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from exeunt._placement.shared import CONTROLS, LENGTH, WAITED, WRITTEN, Shared
+from exeunt._placement.shared import CONTROLS, LENGTH, READING, WAITED, WRITTEN, Shared
 from exeunt._runtime.interrupts import waits_for_actor_code
 
 if TYPE_CHECKING:
@@ -200,6 +200,13 @@ class HostStream(Stream):
         finally:
             self._writing = False
 
+    def _deliver(self, frames: list[Frame]) -> None:
+        try:
+            self._counts[READING] = 1
+            self._channel.receive(frames)
+        finally:
+            self._counts[READING] = 0
+
     def waited(self) -> float:
         return self._counts[WAITED] / 1e6
 
@@ -333,7 +340,8 @@ class WorkerStream(Stream):
         began, poll = time.monotonic(), select.poll()
         poll.register(self._socket, select.POLLOUT)
         poll.poll(_POLL_MILLISECONDS)
-        self.excuse(time.monotonic() - began)
+        if not self._counts[READING]:  # a host that is busy with what we sent is our own doing
+            self.excuse(time.monotonic() - began)
 
     def _poll(self, event: int) -> bool:
         if self.closed:

@@ -73,6 +73,7 @@ class Uplink(Channel):
         self.tops: list[Cell] = []
         self._leases: dict[Cell, tuple[float, Cause]] = {}  # each with when to interrupt
         self._spared_until = 0.0
+        self.log_relay = _LogRelay(self)
         self.transport = connect(self)
 
     def end(self, why: str) -> None:
@@ -99,7 +100,7 @@ class Uplink(Channel):
     def on_prepare(self, heritage: dict[str, Any]) -> None:
         inheritance.take_over(heritage, own_path_first=not self.trusts_host_path)
         script.share_globals()
-        logging.root.handlers[:] = [_LogRelay(self)]
+        logging.root.handlers[:] = [self.log_relay]
 
     def on_subscribed(self) -> None:
         self.hub.subscribers.want()

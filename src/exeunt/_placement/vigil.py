@@ -30,14 +30,12 @@ class Vigil:
         population: Iterable[Cell],
         ping: Callable[[], object],
         give_up: Callable[[Cell, Cause], object],
-        waited: Callable[[], float] = float,
     ) -> None:
         self._hub = hub
         self._population = population
         self._ping = ping
         self._give_up = give_up
         self._ending: dict[Cell, None] = {}
-        self._waited = waited
         self._alarm: alarms.Alarm | None = None  # until the next ping
         self._silence: Deadline | None = None  # until its answer
 
@@ -62,7 +60,7 @@ class Vigil:
             patience = max((cell.patience for cell in list(self._population)), default=0) or inf
             if patience < inf:
                 silent = partial(self._silent, patience)
-                self._silence = Deadline(self._hub, patience, silent, self._waited)
+                self._silence = Deadline(self._hub, patience, silent)
                 self._ping()
 
     def _silent(self, patience: float) -> None:

@@ -74,6 +74,7 @@ class WorkerProcess(HostStream):
 
     def dismiss(self) -> None:
         self.close()
+        self._process.wake()
 
     def kill(self) -> None:
         self._process.kill()
@@ -86,6 +87,7 @@ class WorkerProcess(HostStream):
         self._downlink.end_worker()
 
     def _hung_up(self) -> None:
+        self._process.wake()
         self._eof_alarm = self._downlink.hub.alarms.after(_EOF_GRACE, self._downlink.end_worker)
 
     def _changed(self) -> None:
@@ -133,4 +135,4 @@ def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None
 def _leave_to_parent(uplink: Uplink) -> None:
     """A fork, as by `multiprocessing`, must use neither the socket nor the shared memory."""
     uplink.closed = True
-    logging.root.handlers.clear()  # so its warnings go to standard error
+    logging.root.removeHandler(uplink.log_relay)  # so its warnings go to standard error

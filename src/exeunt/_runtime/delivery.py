@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Why = Literal["dead", "full", "dropped"]
 
+_NEAR_THE_FRONT = 64
+
 
 class Tracer(Protocol):
     """Set only beside a propagated variable, so a system without one pays nothing for it."""
@@ -134,21 +136,30 @@ def _post_evicting(target: Target, message: Message, limit: Limit) -> None:
     node, in_transit = target.node, limit.tells_in_transit
     assert in_transit is not None
 
-    def arrive(message: Message) -> None:
+    def arrive(box: list[Message]) -> None:
         with suppress(IndexError):
             if in_transit[0][0] is arrive:
                 in_transit.popleft()
-        _arrive(target, message, limit)
+        if taken := _empty(box):
+            _arrive(target, taken, limit)
 
-    in_transit.append((arrive, (message,)))
-    node.post(arrive, message)
-    if (oldest := limit.surplus()) is not None:
-        try:
-            node.inbox.remove(oldest)
-        except (ValueError, IndexError):  # the node has taken it
-            return
+    in_transit.append(entry := (arrive, ([message],)))
+    node.post(arrive, *entry[1])
+    if (oldest := limit.surplus()) is not None and (evicted := _empty(*oldest[1])):
         limit.arrived()
-        target.discard(oldest[1][0], "full")
+        target.discard(evicted, "full")
+        # Behind a long backlog the empty box stays, since finding it would be slow.
+        with suppress(ValueError, IndexError, RuntimeError):
+            node.inbox.index(oldest, 0, _NEAR_THE_FRONT)
+            node.inbox.remove(oldest)
+
+
+def _empty(box: list[Message]) -> Message | None:
+    """Of two threads that try at once, one gets the message."""
+    try:
+        return box.pop()
+    except IndexError:
+        return None
 
 
 def fail(request: Request, reason: ExitReason, story: Cause | None) -> None:

@@ -96,7 +96,7 @@ class Guarded:
         self.error: OSError | None = None
         self.status: int | None = None
         self.gone = False
-        self.signalled: set[int] = set()  # what others have sent to the guardian itself
+        self.signalled: dict[int, float] = {}  # when the guardian itself last got each
         self._done = False  # the guardian has said that nothing is left
         self._changed = changed
         self._program = argv[0]
@@ -151,7 +151,11 @@ class Guarded:
         if not self.gone and self.popen.returncode is None:
             with suppress(OSError):  # it has finished
                 self._control.send(bytes([number + _TO_ALL * descendants]))
-            self.popen.send_signal(signal.SIGCONT)  # in case something has suspended it
+            self.wake()
+
+    def wake(self) -> None:
+        """The guardian is needed, and something may have suspended it."""
+        self.popen.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL, descendants=True)
@@ -170,7 +174,7 @@ class Guarded:
             elif word == b"status":
                 self.status = int(number)
             elif word == b"signalled":
-                self.signalled.add(int(number))
+                self.signalled[int(number)] = self._loop.time()
             elif word == b"done":
                 self._done = True
             else:

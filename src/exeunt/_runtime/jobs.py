@@ -12,6 +12,7 @@ from exeunt._runtime import causes, signals
 from exeunt._runtime.causes import log
 from exeunt._runtime.errands import Errand
 from exeunt._runtime.handlers import Handler
+from exeunt._runtime.interrupts import calls_actor_code
 from exeunt._runtime.requests import Request
 from exeunt._runtime.text import show
 from exeunt._runtime.threads import Helper
@@ -75,6 +76,7 @@ class Job(Generic[T_co]):
             signals.panic_beside(cell, failure, errand.what)
 
 
+@calls_actor_code
 async def feed(cell: Cell, items: AsyncIterable[Any] | Iterable[Any], handler: Handler) -> None:
     """Hand each item to `handler`, and take the next only once that turn is over."""
     if isinstance(items, AsyncIterable):
