@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import ActorUnavailableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from exeunt._placement.backlog import Frame
+from exeunt._placement.backlog import Frame, weight
 from exeunt._placement.downlink import Downlink
 from exeunt._placement.proxy import Proxy
 from exeunt._placement.ray.ledger import WINDOW, Ledger
@@ -26,6 +26,7 @@ from exeunt._runtime.text import printable
 
 # An answer is often followed by another request, whose call then saves one that would only wait.
 _LINGER = 0.002
+_BATCH = WINDOW // 4
 
 _AWAIT_END = ray.remote(await_end)
 
@@ -44,6 +45,7 @@ class Caller:
         self._backlog = channel.backlog
         self._interrupting: Future[Any] | None = None
         self._waited = 0.0
+        self._queued = 0  # bytes, since the last flush
         self._taken = 0  # how many bytes the node's own thread has had
         self._what = ""  # what has become of it
         self._lock = threading.RLock()
@@ -61,16 +63,19 @@ class Caller:
         self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
     ) -> None:
         self._backlog.add(frame, proxy, message)
+        self._queued += weight(frame)
         if self._is_full():
             self._backlog.trim()
+        elif self._queued >= _BATCH:  # or a burst that never yields would be kept whole
+            self.flush()
         elif not self._flush_posted:
             self._flush_posted = True
             self._hub.post(self.flush)
 
     def flush(self, *, wait: bool = False) -> None:
-        self._flush_posted = False
+        self._flush_posted, self._queued = False, 0
         while self._backlog.entries and not self._is_full() and not self._over.is_set():
-            frames = self._backlog.take(WINDOW // 4)
+            frames = self._backlog.take(_BATCH)
             with self._lock:
                 self._ledger.unsent += frames
             if frames and self._whereabouts and not self._unreachable:
@@ -93,7 +98,8 @@ class Caller:
         return only_messages and ledger.sent_bytes - self._taken >= WINDOW
 
     def dismiss(self) -> None:
-        self._dismissed = True
+        # After an interrupt, the actor's own account of its end is no proof that its code is over.
+        self._dismissed = self._interrupting is None
         self.kill()
 
     def kill(self) -> None:
