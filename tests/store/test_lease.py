@@ -176,6 +176,148 @@ async def test_no_one_writes_beside_a_transaction_in_which_the_folder_was_read(s
             assert await store._writer.submit("read", None, interfere) == "StoreError"
 
 
+OUTSIDER = """
+import sqlite3
+try:
+    db = sqlite3.connect(sys.argv[1], timeout=0, isolation_level=None)
+    print([db.execute(sql).fetchall() for sql in sys.argv[2:]][-1])
+except sqlite3.OperationalError as error:
+    print(error)
+"""
+INSERT = "INSERT INTO exeunt_items VALUES ('outside', 'k', '', 0)"
+
+
+@pytest.fixture
+def outsider(tmp_path, monkeypatch):
+    """For the writer thread: a backup drops SQLite's locks, and then another program runs."""
+
+    def run(*statements):
+        read_folder(tmp_path)
+        return asyncio.run(output_of(OUTSIDER, tmp_path / "state.db", *statements))
+
+    tune(monkeypatch, deadline=600)
+    return run
+
+
+@on_sqlite
+async def test_no_other_program_writes_beside_a_transaction_after_a_backup(store_url, outsider):
+    def interfere():
+        with store._database.transaction():
+            during = outsider(INSERT)
+        return during, outsider(INSERT)
+
+    async with Store(store_url) as store:
+        assert await store._writer.submit("read", None, interfere) == ("database is locked", "[]")
+
+
+@on_sqlite
+async def test_a_commit_that_slips_in_as_a_transaction_begins_is_kept(store_url, outsider):
+    def late():
+        del locks.begin_writing
+        assert outsider(INSERT) == "[]"
+        return locks.begin_writing()
+
+    async with Store(store_url) as store:
+        stream, locks = await claimed(store), store._database._locks
+        locks.begin_writing = late
+        await stream.write(put={"k": 1})
+    assert execute(store_url, "SELECT stream FROM exeunt_items") == [("it",), ("outside",)]
+
+
+@on_sqlite
+async def test_a_read_keeps_its_view_after_a_backup(store_url, outsider):
+    def interfere():
+        db = store._database
+        db.run(db.begin_reading)
+        try:
+            db.run("SELECT * FROM exeunt_format")
+            outsider(INSERT, "PRAGMA wal_checkpoint(TRUNCATE)")
+            db.run("PRAGMA shrink_memory")
+            return db.run("SELECT stream FROM exeunt_items")
+        finally:
+            db.roll_back()
+
+    async with Store(store_url) as store:
+        await (await claimed(store)).write(put={"k": 1})
+        assert await store._writer.submit("read", None, interfere) == [("it",)]
+
+
+FORKING = """
+import sqlite3, threading
+from exeunt.store import Store, StoreError, _sqlite
+url, case, (gate, go) = sys.argv[1], sys.argv[2], os.pipe()
+async def own(name, then=lambda store: print("wrote")):
+    try:
+        async with Store(url) as store:
+            await (stream := store.stream("it", "test")).claim()
+            await stream.write(put={name: 1})
+            return then(store)
+    except StoreError as error:
+        print(type(error).__name__, "forked" in str(error))
+def fork(store):
+    if case == "busy":
+        _sqlite._FORK_WAITS = 0
+        store._database._in_use.acquire()
+    if case == "shared":
+        (other := sqlite3.connect(url[10:])).execute("PRAGMA user_version")
+    if not (pid := os.fork()):
+        os.read(gate, 1)
+        (thread := threading.Thread(target=lambda: asyncio.run(own("fork")))).start()
+        thread.join()
+        os._exit(0)
+    if case == "busy":
+        store._database._in_use.release()
+    if case == "shared":
+        other.close()
+    return pid
+def let_it_open(store=None):
+    os.write(go, b"!")
+    os.waitpid(pid, 0)
+pid = await own("first", fork)
+await own("parent", let_it_open) if case == "reopened" else let_it_open()
+"""
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("case", "printed", "kept"),
+    [
+        ("closed", "wrote", {"first", "fork"}),
+        ("reopened", "AlreadyOwned False", {"first", "parent"}),
+        ("busy", "StoreError True", {"first"}),
+        ("shared", "StoreError True", {"first"}),
+    ],
+)
+async def test_a_forks_own_store_is_sound_or_is_refused(store_url, case, printed, kept):
+    assert await output_of(FORKING, store_url, case) == printed
+    assert {key for (key,) in execute(store_url, "SELECT key FROM exeunt_items")} == kept
+
+
+@on_sqlite
+async def test_a_fork_that_exits_deletes_no_log(store_url):
+    script = """
+import asyncio, os, sys
+from exeunt.store import Store
+async def write(store, name):
+    await (stream := store.stream("it", "test")).claim()
+    await stream.write(put={name: 1})
+loop, (gate, held) = asyncio.new_event_loop(), os.pipe()
+first = loop.run_until_complete(Store(sys.argv[1]).__aenter__())
+loop.run_until_complete(write(first, "first"))
+if not os.fork():
+    os.close(held)
+    os.read(gate, 1)
+    sys.exit()
+loop.run_until_complete(first.__aexit__(None, None, None))
+loop.run_until_complete(write(loop.run_until_complete(Store(sys.argv[1]).__aenter__()), "last"))
+os._exit(0)
+"""
+    await output_of(
+        "os.execv(sys.executable, [sys.executable, '-c', *sys.argv[1:]])", script, store_url
+    )
+    assert execute(store_url, "SELECT key FROM exeunt_items") == [("first",), ("last",)]
+
+
 @on_sqlite
 async def test_closing_a_store_leaves_the_locks_of_other_connections(store_url, tmp_path):
     write = """

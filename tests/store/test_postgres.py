@@ -3,7 +3,7 @@ import traceback
 
 import pytest
 
-from exeunt.store import Store, StoreError
+from exeunt.store import Store, StoreError, _postgres
 from tests import postgres
 from tests.store.stores import claimed, execute, held_up, on_postgres, tune, until
 
@@ -94,6 +94,25 @@ async def test_both_ends_are_set_to_notice_a_machine_that_has_vanished(store_url
     assert [client[name] for name in names] == ["10", "3", "3", "20000"]
     # On a Unix socket their values read as 0.
     assert {server[f"tcp_{name.removeprefix('tcp_')}"] for name in names} == {"session"}
+
+
+@on_postgres
+async def test_a_standby_holds_no_row_while_it_waits_for_the_owners_lock(store_url, monkeypatch):
+    monkeypatch.setitem(_postgres._SERVER, "lock_timeout", 600_000)
+    waiting = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+    async with Store(store_url) as standby:
+        async with Store(store_url) as owner:
+            await claimed(owner)
+            taking = asyncio.create_task(claimed(standby))
+            await until(lambda: execute(store_url, waiting))
+            assert execute(store_url, "SELECT name FROM exeunt_streams FOR UPDATE SKIP LOCKED")
+        assert (await taking).is_claimed
+
+
+@pytest.mark.parametrize("password", ["SEC@RET?user=PW", "123/RET?user=PW"])
+def test_a_password_that_reads_as_a_host_and_a_query_is_refused(password):
+    with pytest.raises(ValueError, match="not valid"):
+        Store(f"postgresql://me:{password}@dbhost/app")
 
 
 @pytest.mark.parametrize("mark", [*"/@?#%&: ", "%zz", "%ff", "/?", "@?", "?/", "/@", "@/", "%2F"])

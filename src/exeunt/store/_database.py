@@ -83,14 +83,15 @@ class Database(ABC):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        with self.writing():
-            try:
-                self.run(self.begin)
-                yield
-                self.run("COMMIT")
-            except BaseException:
-                self.roll_back()
-                raise
+        try:
+            self.begin_writing()
+            yield
+            self.run("COMMIT")
+        except BaseException:
+            self.roll_back()
+            raise
+        finally:
+            self.end_writing()
 
     def roll_back(self) -> None:
         with suppress(*self.errors):
@@ -125,9 +126,16 @@ class Database(ABC):
         """Is entered for each piece of work."""
         return nullcontext()
 
-    def writing(self) -> AbstractContextManager[object]:
-        """Is entered for each transaction that writes."""
-        return nullcontext()
+    def begin_writing(self) -> None:
+        self.run(self.begin)
+
+    def end_writing(self) -> None:
+        """Follows the commit or the rollback, even if `begin_writing` has failed."""
+        return
+
+    def wait_for_unlock(self, owner: int) -> None:
+        """Outside a transaction: give the lock of an owner that has just died a moment to go."""
+        return
 
     def is_worth_retrying(self, error: Exception, waited: float) -> bool:
         """Whether one of `errors` has ended only a part of a wait, and changed nothing."""

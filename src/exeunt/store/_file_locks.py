@@ -6,7 +6,8 @@ POSIX locks. So on Linux this holds OFD locks on:
 
 - the bytes by which SQLite says "this is open", without which another process would reset the
   `-shm` file or delete the log;
-- a byte of the database while it writes, in case SQLite's own write lock is dropped;
+- SQLite's write lock, for each transaction that writes;
+- two of its readers' locks while it reads, so that no one moves the log into the database then;
 - a byte of the database for its owner, which no one can delete, and which a copy does not have.
 
 The `-owner-` file is the owner's lock on other systems, and the only one that Exeunt 0.1 looks at.
@@ -25,14 +26,18 @@ from pathlib import Path
 if sys.platform != "win32":
     import fcntl
 
-_HAS_OFD = sys.platform == "linux"
+HAS_OFD = sys.platform == "linux"
 _FLOCK = struct.Struct("hhqqi4x")
 
-# Each is a start and a length. The first two are fixed by SQLite's file format.
+# Each is a start and a length. All but the last are fixed by SQLite's file format.
 _DATABASE_IS_OPEN = (2**30 + 2, 510)
 _SHM_IS_OPEN = (128, 1)
-_WRITING = (2**40, 1)
+_WRITING = (120, 1)
+_NO_CHECKPOINT = (123, 1)
+_NO_RESTART = (127, 1)  # of the log
+_READING = (123, 5)
 _ALL = (0, 0)
+_HEADER = 48  # bytes at the start of the `-shm` file, which each commit changes
 
 # Unlocked descriptors. To close one would drop the locks of this process's other connections.
 _spare: list[int] = []
@@ -48,19 +53,23 @@ class FileLocks:
         self._shm: int | None = None
         self._owner_file: _OwnerFile | None = None
 
-    def open(self, owner: int) -> bool:
-        """Returns `False` if a lock is not to be had yet."""
-        if not _HAS_OFD:
-            return True
+    def keep_log(self) -> bool:
+        """Keep any connection that closes from taking itself for the last, and deleting the log."""
         if self._database is None:
             self._database = _descriptor(str(self._path))
+        return _lock(self._database, fcntl.F_RDLCK, _DATABASE_IS_OPEN)
+
+    def open(self, owner: int) -> bool:
+        """Returns `False` if a lock is not to be had yet, as do the others."""
+        if not HAS_OFD:
+            return True
+        if not self.keep_log():
+            return False
         if self._shm is None:
             self._shm = _descriptor(f"{self._path}-shm")
-        return (
-            _lock(self._database, fcntl.F_RDLCK, _DATABASE_IS_OPEN)
-            and _lock(self._shm, fcntl.F_RDLCK, _SHM_IS_OPEN)
-            and _lock(self._database, fcntl.F_RDLCK, _byte_of(owner))
-        )
+        assert self._database is not None
+        is_open = _lock(self._shm, fcntl.F_RDLCK, _SHM_IS_OPEN)
+        return is_open and _lock(self._database, fcntl.F_RDLCK, _byte_of(owner))
 
     def keep_owner_file(self, owner: int) -> None:
         """Make it, or make it again if it has been deleted."""
@@ -72,12 +81,33 @@ class FileLocks:
                 self._owner_file = _OwnerFile(old.path)
                 old.close()
 
+    def last_commit(self) -> bytes:
+        return b"" if self._shm is None else os.pread(self._shm, _HEADER, 0)
+
     def begin_writing(self) -> bool:
-        return self._database is None or _lock(self._database, fcntl.F_WRLCK, _WRITING)
+        """Back the write lock that SQLite has just taken.
+
+        An OFD lock conflicts with this process's POSIX lock too, unless both are shared. So
+        SQLite's is made shared, which still keeps out every other writer.
+        """
+        return self._shm is None or (
+            _lock(self._shm, fcntl.F_RDLCK, _WRITING, posix=True)
+            and _lock(self._shm, fcntl.F_RDLCK, _WRITING)
+        )
 
     def end_writing(self) -> None:
-        if self._database is not None:
-            _lock(self._database, fcntl.F_UNLCK, _WRITING)
+        if self._shm is not None:
+            _lock(self._shm, fcntl.F_UNLCK, _WRITING)
+
+    def begin_reading(self) -> bool:
+        return self._shm is None or (
+            _lock(self._shm, fcntl.F_RDLCK, _NO_CHECKPOINT)
+            and _lock(self._shm, fcntl.F_RDLCK, _NO_RESTART)
+        )
+
+    def end_reading(self) -> None:
+        if self._shm is not None:
+            _lock(self._shm, fcntl.F_UNLCK, _READING)
 
     def is_held_by(self, owner: int) -> bool:
         """Whether that owner lives. If not, its file is removed."""
@@ -137,17 +167,17 @@ class _OwnerFile:
         else:
             self._file = path.open("ab", buffering=0)
             try:
-                if not _HAS_OFD:
+                if not HAS_OFD:
                     fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 elif not _lock(self._file.fileno(), fcntl.F_WRLCK, _ALL):
                     raise BlockingIOError(f"{path.name} is locked")
             except OSError:
                 self._file.close()
                 raise
-        self._identity = _identity(str(path))
+        self._identity = identity_of(str(path))
 
     def is_in_place(self) -> bool:
-        return self._identity is not None and _identity(str(self.path)) == self._identity
+        return self._identity is not None and identity_of(str(self.path)) == self._identity
 
     def close(self) -> None:
         self._file.close()
@@ -157,9 +187,10 @@ def _byte_of(owner: int) -> tuple[int, int]:
     return 2**41 + owner // 2, 1
 
 
-def _lock(descriptor: int, kind: int, span: tuple[int, int]) -> bool:
+def _lock(descriptor: int, kind: int, span: tuple[int, int], *, posix: bool = False) -> bool:
+    command = fcntl.F_SETLK if posix else fcntl.F_OFD_SETLK
     try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
+        fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
     except (BlockingIOError, PermissionError):
         return False
     return True
@@ -171,7 +202,7 @@ def _is_locked(descriptor: int, span: tuple[int, int]) -> bool:
     return kind != fcntl.F_UNLCK
 
 
-def _identity(file: str | int) -> tuple[int, int] | None:
+def identity_of(file: str | int) -> tuple[int, int] | None:
     try:
         status = os.stat(file)
     except OSError:
@@ -181,9 +212,9 @@ def _identity(file: str | int) -> tuple[int, int] | None:
 
 def _descriptor(path: str) -> int:
     with _spare_lock:
-        wanted = _identity(path)
+        wanted = identity_of(path)
         for descriptor in _spare:
-            if _identity(descriptor) == wanted:
+            if identity_of(descriptor) == wanted:
                 _spare.remove(descriptor)
                 return descriptor
         return os.open(path, os.O_RDWR)
@@ -194,8 +225,8 @@ def _put_away(descriptors: list[int]) -> None:
     with _spare_lock, suppress(OSError):
         _spare.extend(descriptors)
         others = {int(name) for name in os.listdir("/proc/self/fd")}.difference(_spare)
-        in_use = set(map(_identity, others))
-        for descriptor in [one for one in _spare if _identity(one) not in in_use]:
+        in_use = set(map(identity_of, others))
+        for descriptor in [one for one in _spare if identity_of(one) not in in_use]:
             _spare.remove(descriptor)
             os.close(descriptor)
 
@@ -209,5 +240,5 @@ def _forget_spares() -> None:
             os.close(_spare.pop())
 
 
-if _HAS_OFD:
+if HAS_OFD:
     os.register_at_fork(after_in_child=_forget_spares)

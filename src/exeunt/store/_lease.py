@@ -169,6 +169,7 @@ class Lease:
         verdicts: list[StoreError | Wait | None] = []
         won: list[tuple[Claim, int]] = []
         standing_of = cache(self._standing_of)
+        self._wait_for_dying([claim.name for claim, take_over in wanted if not take_over])
         with db.transaction():
             new = sorted((claim.name, claim.kind) for claim, _ in wanted)
             db.run_many(
@@ -249,6 +250,14 @@ class Lease:
         self._unreleased.clear()
 
     # Other owners.
+
+    def _wait_for_dying(self, names: list[str]) -> None:
+        """It holds no row meanwhile, since a living owner's writes would wait for that."""
+        db = self._db
+        if db.can_lose_lock:
+            for owner in {row[2] for row in db.run_for(_STREAMS, names)} - {None, db.owner}:
+                if not _is_dead(self._registration(owner)):
+                    db.wait_for_unlock(owner)
 
     def _standing_of(self, owner: int) -> Wait | bool:
         """`True` if it holds its claims, `False` if it has ended, and else it has lapsed."""

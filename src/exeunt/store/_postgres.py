@@ -134,15 +134,15 @@ class Postgres(Database):
         return self._has_lock
 
     def is_locked(self, owner: int) -> bool:
-        """The server takes a moment to end the session of a process that has just died."""
         self.run("SAVEPOINT probe")
-        try:
+        [(is_free,)] = self.run("SELECT pg_try_advisory_xact_lock_shared(?::bigint)", (owner,))
+        self.run("ROLLBACK TO probe")
+        return not is_free
+
+    def wait_for_unlock(self, owner: int) -> None:
+        """The server takes a moment to end the session of a process that has just died."""
+        with suppress(psycopg.errors.LockNotAvailable):
             self.run("SELECT pg_advisory_xact_lock_shared(?::bigint)", (owner,))
-        except psycopg.errors.LockNotAvailable:
-            return True
-        finally:
-            self.run("ROLLBACK TO probe")
-        return False
 
     def is_worth_retrying(self, error: Exception, waited: float) -> bool:
         return isinstance(error, psycopg.errors.LockNotAvailable) and waited < _PATIENCE
@@ -199,8 +199,7 @@ def _parse(url: str) -> dict[str, Any]:
     """Refuse a URL in which part of a password could be taken for something that errors show."""
     rest = url.partition("://")[2]
     user = found[0] if (found := re.match(r"[^@/]*@", rest)) else ""
-    place = rest.removeprefix(user).partition("?")[0]
-    cut_short = ":" in user + place.rpartition("@")[0] and "@" in place
+    cut_short = ":" in user + rest.removeprefix(user).partition("?")[0] and "@" in rest[len(user) :]
     if not cut_short and not re.search(r"[?&](ssl)?password=", user):
         with suppress(psycopg.Error, ValueError):  # their text has the URL, so none is a cause
             settings = conninfo_to_dict(url)

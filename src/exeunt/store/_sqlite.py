@@ -6,23 +6,23 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from exeunt import _forks
+from exeunt.store import _inherited
 from exeunt.store._database import Database, Row
 from exeunt.store._errors import StoreError
-from exeunt.store._file_locks import FileLocks
+from exeunt.store._file_locks import FileLocks, identity_of
 
 _PATIENCE = 5.0
 _FORK_WAITS = 0.25
 
 _open: WeakSet[Sqlite] = WeakSet()
 _forking = threading.local()
-_inherited: list[object] = []  # to close a parent's connection could change the parent's files
 
 
 class Sqlite(Database):
@@ -39,18 +39,27 @@ class Sqlite(Database):
         self._connection: sqlite3.Connection | None = None
         self._locks = FileLocks(self._path)
         self._in_use = threading.Lock()
+        self._file: _inherited.File = None
+        self._is_writing = False
 
     def open(self) -> None:
         _open.add(self)
         _forks.let_go_in_forks(self, Sqlite._let_go)
-        self._connection = sqlite3.connect(self._path, timeout=_PATIENCE, isolation_level=None)
+        _inherited.close(self._path, self.label, lambda: _wait_until(self._locks.keep_log))
+        self._connection = sqlite3.connect(  # a fork closes it, on another thread
+            self._path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+        )
+        self._file = identity_of(str(self._path))
         self.run("PRAGMA synchronous = FULL")
         self.run("PRAGMA fullfsync = ON")  # on macOS, a plain fsync stops at the drive's cache
 
     def prepare(self) -> None:
         self._use_wal()
         self.has_tables()  # a read, which makes the -shm file
-        _wait_until(lambda: self._locks.open(self.owner))
+        try:
+            _wait_until(lambda: self._locks.open(self.owner))
+        finally:
+            _inherited.refuse_stale_index(self._path, self.label)
 
     def close(self) -> None:
         self._locks.unlock()  # first, or SQLite could not remove its log
@@ -66,21 +75,48 @@ class Sqlite(Database):
     def in_use(self) -> AbstractContextManager[object]:
         return self._in_use
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        waited = _wait_until(self._locks.begin_writing)
+    def begin_writing(self) -> None:
+        """SQLite's lock can be dropped before ours backs it. After a commit in between, retry."""
+        locks, deadline = self._locks, time.monotonic() + _PATIENCE
+        self._is_writing, is_retry = True, False
         try:
-            if waited:  # the two waits share one deadline
-                self._set_patience(_PATIENCE - waited)
-            yield
+            while True:
+                last = locks.last_commit()
+                self.run(self.begin)
+                is_sound = False
+                try:
+                    _wait_until(locks.begin_writing)
+                    is_sound = locks.last_commit() == last
+                finally:
+                    if not is_sound:  # after a rollback, SQLite would take its cache for current
+                        self.execute("COMMIT", ())
+                if is_sound:
+                    return
+                is_retry = True
+                self._set_patience(deadline - time.monotonic())  # the tries share one deadline
+                locks.end_writing()
+                if time.monotonic() > deadline:
+                    raise BlockingIOError("database is locked")
         finally:
-            self._locks.end_writing()
-            if waited:
+            if is_retry:
                 self._set_patience(_PATIENCE)
 
+    def end_writing(self) -> None:
+        self._is_writing = False
+        self._locks.end_writing()
+
     def execute(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
-        assert self._connection is not None
-        return self._connection.execute(sql, parameters).fetchall()
+        connection = self._connection
+        assert connection is not None
+        if self._is_writing:
+            return connection.execute(sql, parameters).fetchall()
+        try:
+            if not connection.in_transaction:
+                _wait_until(self._locks.begin_reading)
+            return connection.execute(sql, parameters).fetchall()
+        finally:
+            if not connection.in_transaction:
+                self._locks.end_reading()
 
     def run_many(self, sql: str, rows: list[Row]) -> None:
         """As one statement. Each is a wait for the interpreter, which a busy loop makes long."""
@@ -140,19 +176,20 @@ class Sqlite(Database):
         self.run(f"PRAGMA busy_timeout = {max(0, round(seconds * 1000))}")
 
     def _let_go(self) -> None:
-        _inherited.append(self._connection)
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            is_idle = self._in_use in _forking.held
+            _inherited.keep(connection, self._file or identity_of(str(self._path)), is_idle=is_idle)
         self._locks.let_go()
 
 
-def _wait_until(locked: Callable[[], bool]) -> float:
-    """Try for a lock until `_PATIENCE` is over. Returns the seconds waited."""
-    began, waited = time.monotonic(), 0.0
+def _wait_until(locked: Callable[[], bool]) -> None:
+    """Try for a lock until `_PATIENCE` is over."""
+    began = time.monotonic()
     while not locked():
-        if waited > _PATIENCE:
+        if (waited := time.monotonic() - began) > _PATIENCE:
             raise BlockingIOError("database is locked")
         time.sleep(min(0.0005 + waited / 10, 0.01))
-        waited = time.monotonic() - began
-    return waited
 
 
 def _code(error: Exception) -> int:
@@ -162,7 +199,7 @@ def _code(error: Exception) -> int:
 
 
 def _before_fork() -> None:
-    """Let transactions end. In a fork, SQLite would believe for good that one held the file."""
+    """Let transactions end, since a fork can close only a connection that was idle."""
     deadline = time.monotonic() + _FORK_WAITS
     _forking.held = [
         database._in_use
