@@ -1,13 +1,15 @@
 """Timers keep their times, whatever becomes of their process or their machine."""
 
+import asyncio
 import json
 import time
 
 import pytest
 
-from tests.charts.making import chart
+from exeunt.durable import RecoveryError
+from tests.charts.making import build, chart
 from tests.probe import forever
-from tests.store.stores import on_sqlite, output_of
+from tests.store.stores import execute, on_sqlite, output_of
 
 pytestmark = on_sqlite
 
@@ -111,6 +113,109 @@ async def test_no_timer_gets_anothers_time_when_the_machine_changes(
     later(30 * DAY - HOUR)
     async with durable(waiting(CHANGES[1][0])) as it:
         assert await (await it.open("1")).wait_for("late")
+
+
+async def test_a_checkpoint_of_what_the_released_version_stored_keeps_its_times(
+    durable, store_url, later, released
+):
+    await output_of(ASK, store_url, json.dumps(waiting(BOTH)), "it", source=released)
+    later(2 * HOUR)
+    for _ in range(2):
+        async with durable(waiting({30 * DAY: "late"})) as it:
+            await (handle := await it.open("it")).checkpoint()
+            assert handle.states == ["wait"]
+
+
+@pytest.mark.parametrize("writer", ["this", "released"])
+@pytest.mark.parametrize("had", [{}, {DAY: "late"}])
+async def test_what_was_added_begins_only_when_its_state_is_next_entered(
+    durable, store_url, later, request, writer, had
+):
+    source = request.getfixturevalue("released") if writer == "released" else None
+    await output_of(ASK, store_url, json.dumps(waiting(had)), "it", source=source)
+    config = waiting({HOUR: "soon"} | had)
+    config["states"]["wait"]["on"]["AGAIN"] = {"target": "wait", "reenter": True}
+    if writer == "this" or not had:
+        config["states"]["wait"]["invoke"] = [{"src": "service"}, {"src": "child"}]
+    child = build(chart(a={}))
+    tables = {"services": {"service": idle}, "children": {"child": lambda step: child}}
+    for _ in range(2):
+        async with durable(config, **tables) as it:
+            await (handle := await it.open("it")).fire("NOTHING")
+            assert [wait["milliseconds"] for wait in running(handle)] == list(had)
+    async with durable(config, **tables) as it:
+        await (handle := await it.open("it")).fire("AGAIN")
+        assert HOUR in [wait.get("milliseconds") for wait in running(handle)]
+
+
+async def idle(step):
+    await forever()
+
+
+def running(handle):
+    return handle.snapshot().get("running", [])
+
+
+async def test_an_invoke_may_be_removed_only_once_it_has_ended(durable):
+    config, services = waiting({}), {"one": idle, "other": idle}
+    config["states"]["wait"]["invoke"] = {"src": "one"}
+    async with durable(config, services=services) as it:
+        for id in ("running", "ended"):
+            await (handle := await it.open(id)).fire("ASK")
+        await handle.fire("APPROVE")
+    config["states"]["wait"]["invoke"] = {"src": "other"}
+    async with durable(config, services=services) as it:
+        assert (await it.open("ended")).states == ["approved"]
+        with pytest.raises(RecoveryError, match="no longer invokes"):
+            await it.open("running")
+
+
+async def test_a_childs_timer_keeps_its_time_when_its_tokens_shift(durable, later):
+    def opened(own, childs):
+        config, child = waiting(own), build(chart(a={"after": childs}, b={}, c={}))
+        config["states"]["wait"]["invoke"] = {"src": "child"}
+        return durable(config, children={"child": lambda step: child})
+
+    async with opened({HOUR: "soon"}, {HOUR: "b", DAY: "c"}) as it:
+        await (await it.open("it")).fire("ASK")
+    for hours, state in ((2, "a"), (23, "c")):
+        later(hours * HOUR)
+        async with opened({}, {DAY: "c"}) as it:
+            await (handle := await it.open("it")).fire("NOTHING")
+            assert [wait["child"]["states"] for wait in running(handle)] == [[state]]
+
+
+async def test_steps_that_start_and_end_timers_do_not_each_keep_the_context(
+    durable, store_url, later
+):
+    again = {"target": "a", "reenter": True}
+    async with durable(chart(a={"after": {HOUR: again}, "on": {"PING": again}})) as it:
+        handle = await it.open("it", context={"text": "x" * 10_000})
+        for _ in range(10):
+            later(2 * HOUR)
+            await handle.fire("PING")
+        assert handle.step == 20
+        for step in range(21):
+            assert len((await handle.at(step)).timers) == 1
+    assert execute(store_url, "SELECT number FROM exeunt_checkpoints") == [(0,), (19,)]
+    assert execute(store_url, "SELECT * FROM exeunt_records WHERE length(data) > 1000") == []
+
+
+async def test_the_loop_runs_between_overdue_timers_but_no_event_does(durable, later):
+    def note(step):
+        log.append(step.params)
+        asyncio.get_running_loop().call_soon(log.append, "loop")
+
+    def noting(what):
+        return {"actions": {"type": "note", "params": what}}
+
+    log, after = [], {hours * HOUR: noting(hours) for hours in (2, 1, 3)}
+    config = chart(a={"after": after, "on": {"GO": noting("event")}})
+    async with durable(config, actions={"note": note}) as it:
+        handle = await it.open("it")
+        later(DAY)
+        await asyncio.gather(handle.fire("GO"), handle.fire("GO"))
+    assert log[:5] == [1, "loop", 2, "loop", 3] and log.count("event") == 2
 
 
 async def test_a_timer_that_has_fired_can_be_removed(durable, later):

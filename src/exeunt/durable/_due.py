@@ -1,44 +1,69 @@
-"""Finds the stored times of timers that a replay has started, though the machine has changed.
+"""Pairs the timers that Exeunt 0.1 stored with those that a replay starts.
 
-A timer's token is a serial number, so to add or remove an `after` renumbers the others. Recovery
-restores timers from a checkpoint, which names them. Only steps that Exeunt 0.1 stored start timers
-in a replay. Their records have just tokens and times, but the timers of one step all began at once.
+Its records have just tokens and times, and a token is a serial number, which a change of machine
+gives to another timer. But the timers of one step all began at once, so each possible start is a
+*reading*, which explains the timers whose lengths lead from it to a stored time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from exeunt.charts import Delay
 
 _SAME = 0.0005  # seconds; far more than the rounding of a time
 
 
 def match_times(
-    stored: Mapping[str, float], lengths: Mapping[str, float], now: float
-) -> dict[str, float]:
-    """When each of one step's timers is due, by its new token. One that is new has no time.
+    stored: Mapping[str, float], timers: Sequence[Delay], now: float
+) -> dict[str, tuple[str, float]]:
+    """The stored token and the time of each of one step's timers. One that is new has none.
 
     Args:
-        stored: The times that the step recorded, by the old tokens.
-        lengths: The seconds of the timers that it starts now, by the new tokens.
+        stored: The times that the step recorded, by the old tokens, in the order of starting.
+        timers: Those that it starts now.
     """
+    if not stored:
+        return {}
+    lengths = {timer.token: timer.milliseconds / 1000 for timer in timers}
+    named = [timer.token for timer in timers if not timer.event.split(".")[2].isdigit()]
+    in_order = dict(zip(lengths, stored, strict=True)) if len(lengths) == len(stored) else {}
+    starts = [stored[old] - lengths[new] for new, old in in_order.items()]
+    if starts and max(starts) - min(starts) < _SAME:
+        return {new: (old, stored[old]) for new, old in in_order.items()}
 
-    def begun_at(start: float) -> dict[str, float]:
-        left, found = list(stored.values()), {}
-        for token, length in lengths.items():
-            if same := [due for due in left if abs(due - length - start) < _SAME]:
-                left.remove(same[0])
-                found[token] = same[0]
-        return found
+    latest = min(now, *stored.values()) + _SAME
+    pairs = _best_reading(stored, lengths, latest)
+    agreeing = [sum(abs(one - other) < _SAME for other in starts) for one in starts]
+    if in_order and len(pairs) <= max(agreeing):
+        return {new: (old, stored[old]) for new, old in in_order.items()}
 
-    if stored.keys() == lengths.keys():
-        starts = [stored[token] - lengths[token] for token in stored]
-        if not starts or max(starts) - min(starts) < _SAME:
-            return dict(stored)
-    # Of the starts that explain the most timers, the latest, so that none fires early.
-    starts = sorted({due - length for due in stored.values() for length in lengths.values()})
-    found = max((begun_at(one) for one in reversed(starts) if one <= now), key=len, default={})
-    old = [due for due in stored.values() if due not in found.values()]
-    new = [token for token in lengths if token not in found]
-    if len(old) == len(new) == 1:  # an edit, which keeps its time
-        found[new[0]] = old[0]
+    gone = [old for old in stored if old not in pairs.values()]
+    left = [new for new in lengths if new not in pairs]
+    if len(gone) == len(left) == 1:  # an edit, which keeps its time
+        pairs[left[0]] = gone[0]
+    elif gone:  # a name may now give another length, so it is not taken for a new timer
+        pairs |= {new: max(gone, key=stored.__getitem__) for new in left if new in named}
+    found = {new: (old, stored[old]) for new, old in pairs.items()}
+    if in_order:  # names that were moved look like one that was edited, so the later time holds
+        for new in named:
+            old = in_order[new]
+            found[new] = old, max(stored[old], stored[pairs.get(new, old)])
     return found
+
+
+def _best_reading(
+    stored: Mapping[str, float], lengths: Mapping[str, float], latest: float
+) -> dict[str, str]:
+    """Of the starts that explain the most timers, the last, so that none fires early."""
+
+    def begun_at(start: float) -> dict[str, str]:
+        left, pairs = dict(stored), {}
+        for new, length in lengths.items():
+            if same := [old for old, due in left.items() if abs(due - length - start) < _SAME]:
+                del left[same[0]]
+                pairs[new] = same[0]
+        return pairs
+
+    starts = sorted({due - length for due in stored.values() for length in lengths.values()})
+    return max((begun_at(one) for one in reversed(starts) if one <= latest), key=len, default={})

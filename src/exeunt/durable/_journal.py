@@ -1,11 +1,12 @@
 """One instance's steps in its stream: each is recorded as its input, and recovered by replay.
 
-A record is `{"do": [method, ...], "states": [...], "digest": "...", "due": {token: time}}`, where
-the digest is of the snapshot's states and contexts, and `due` is by the wall clock. A checkpoint is
-a snapshot. An item is an effect that is still to be carried out: `[step, index, effect]`.
+A record is `{"do": [method, ...], "states": [...], "digest": "..."}`, where the digest is of the
+snapshot's states and contexts. While anything is running it also has `"due": {token: time}`, by the
+wall clock; `"began": {token: identity}`, for what that step started; and any `"invokes": [token]`.
+A checkpoint is a snapshot. An item is an effect still to be carried out: `[step, index, effect]`.
 
-A step that starts or ends a timer or an invoke has a checkpoint, since a replay under a changed
-machine would give their tokens to others.
+The step of a timer or a service cannot be replayed once that has left the machine. So it has a
+*passing* checkpoint, which the next such step deletes: the cost in space is one for each opening.
 """
 
 from __future__ import annotations
@@ -13,13 +14,13 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from typing import Any
 
 from exeunt._hosting import conclude
 from exeunt.charts import ChartError, Instance, Machine, Result, Scope, StepError
-from exeunt.durable._due import match_times
+from exeunt.durable._running import Running, identity, waits_of
 from exeunt.store import Stream
 from exeunt.store._values import (
     CheckedDict,
@@ -56,7 +57,9 @@ class Journal:
         self.step = self._tip_step = -1
         self.due: dict[str, float] = {}
         self._tip_due = self.due
-        self._checkpointed: list[str] = []  # the tokens in the last checkpoint
+        self._tip_tokens: Collection[str] = ()  # of its timers and invokes
+        self._is_outdated = False  # the records are another machine's, so a checkpoint is next
+        self._passing: int | None = None  # the step of a checkpoint that need not be kept
         self.outbox: dict[str, Any] = {}  # by the items' keys, in order
         self._id = id
         self._machine = machine
@@ -67,16 +70,18 @@ class Journal:
         checkpoint, records = await self.stream.read()
         if records:
             items = await self.stream.items()
-            due: dict[str, float] = {}
-            self.instance = self.tip = self._replay(checkpoint, records, scope, due)
+            instance, running = self._replay(checkpoint, records, scope)
+            self.instance = self.tip = instance
             self.step = self._tip_step = max(records)
-            self.due = self._tip_due = due
-            self._checkpointed = _tokens(checkpoint)
+            timers = (timer.token for timer in instance.timers)
+            self.due = self._tip_due = {t: running.due[t] for t in timers if t in running.due}
+            self._tip_tokens = set(waits_of(instance.snapshot()))
+            self._is_outdated, self._passing = running.is_outdated, None
             self.outbox = {key: items[key][2] for key in sorted(items, key=lambda k: items[k][:2])}
         return bool(records)
 
     async def at(self, step: int, scope: Scope) -> Instance[Any]:
-        return self._replay(*await self.stream.read(step), scope, {})
+        return self._replay(*await self.stream.read(step), scope)[0]
 
     def begin(self, instance: Instance[Any]) -> Pending:
         return self._write(instance, ["start"], instance.initial_effects, None)
@@ -95,62 +100,72 @@ class Journal:
             self.outbox[name] = item[2]
 
     async def checkpoint(self) -> None:
-        await self.stream.write(checkpoint=(self._tip_step, CheckedDict(self.tip.snapshot())))
+        """It has its own times, since a record of 0.1 may know its timers by other tokens."""
+        if self._passing == self._tip_step:
+            self._passing = None
+        checkpoint = CheckedDict(self.tip.snapshot(), due=self._tip_due)
+        await self.stream.write(checkpoint=(self._tip_step, checkpoint))
 
     def _write(
         self, instance: Instance[Any], input: Input, effects: Sequence[Any], key: str | None
     ) -> Pending:
         step, snapshot = self._tip_step + 1, _storable_snapshot(instance)
         record = CheckedDict(do=input, states=snapshot["states"], digest=_digest(snapshot))
-        due, items = {}, {}
+        due, items, waits = {}, {}, {}
         if snapshot.get("running"):
             now, known = time.time(), self._tip_due
             due = {
                 t.token: known.get(t.token, now + t.milliseconds / 1000) for t in instance.timers
             }
+            waits, old = waits_of(snapshot), self._tip_tokens
             record["due"] = due
+            record["began"] = {token: identity(waits[token]) for token in waits if token not in old}
+            if len(waits) > len(due):
+                record["invokes"] = [token for token in waits if token not in due]
         for index, effect in enumerate(effects):
             items[f"{step}:{index}"] = CheckedList([step, index, as_json(effect, "An effect")])
-        tokens = _tokens(snapshot)
-        can_replay = step % self._every and tokens == self._checkpointed
-        checkpoint = None if can_replay else (step, CheckedDict(snapshot))
+        is_lasting = self._is_outdated or not step % self._every
+        has_checkpoint = is_lasting or input[0] != "fire"
         written = self.stream.write(
-            record=(step, record), key=key, checkpoint=checkpoint, put=items
+            record=(step, record),
+            key=key,
+            checkpoint=(step, CheckedDict(snapshot)) if has_checkpoint else None,
+            put=items,
+            _supersedes=self._passing if has_checkpoint else None,
         )
         self.tip, self._tip_step, self._tip_due = instance, step, due
-        self._checkpointed = tokens
+        self._tip_tokens, self._is_outdated = set(waits), False
+        if has_checkpoint:
+            self._passing = None if is_lasting else step
         return written, instance, step, due, items
 
     def _replay(
-        self, checkpoint: Any, records: dict[int, Any], scope: Scope, due: dict[str, float]
-    ) -> Instance[Any]:
-        """`due` is given the times of the timers that are running at the end."""
+        self, checkpoint: Any, records: dict[int, Any], scope: Scope
+    ) -> tuple[Instance[Any], Running]:
         first, *later = records
         step = first
         try:
             instance = self._machine.restore(checkpoint, scope=scope)
-            times, seen = dict(records[first].get("due", {})), _lengths(instance)
+            running = Running(checkpoint, records[first])
             for step in later:
                 record = records[step]
                 for state in record["states"]:
                     instance.matches(state)  # which refuses one that the machine no longer has
-                method, name, value = record["do"]
+                method, _, value = record["do"]
+                instance, name = running.prepare(instance, record)
                 _apply(instance, method, name, value, scope)
+                running.follow(instance, record)
                 if _digest(instance.snapshot()) != record["digest"]:
-                    raise self._diverged(step, record["states"], instance.states)
-                before, seen = seen, _lengths(instance)
-                if started := {token: seen[token] for token in seen if token not in before}:
-                    earlier = records[step - 1].get("due", {})
-                    stored = {k: at for k, at in record.get("due", {}).items() if k not in earlier}
-                    found = match_times(stored, started, now := time.time())
-                    times |= {token: found.get(token, now + started[token]) for token in started}
-            due |= {token: times[token] for token in seen if token in times}
+                    if instance.states == record["states"]:
+                        instance = running.align(instance)  # a child may have been added
+                    if _digest(instance.snapshot()) != record["digest"]:
+                        raise self._diverged(step, record["states"], instance.states)
+            return running.align(instance), running
         except (ChartError, StepError, TypeError) as error:
             advice = " A replay has the scope that open() was given." * isinstance(error, StepError)
             raise RecoveryError(
                 f"{self._id!r} cannot be recovered at step {step}. {error}{advice}"
             ) from error
-        return instance
 
     def _diverged(self, step: int, recorded: list[str], reached: list[str]) -> RecoveryError:
         how = f"ends in {reached}, and not in {recorded}"
@@ -182,20 +197,6 @@ def _check_parts(snapshot: dict[str, Any]) -> None:
                 check_exact(wait["event"][1], "The payload or input that an invoke began with")
             if "child" in wait:
                 _check_parts(wait["child"])
-
-
-def _tokens(snapshot: dict[str, Any]) -> list[str]:
-    """Those of its timers and invokes, and its children's."""
-    tokens = []
-    for wait in snapshot.get("running", ()):
-        tokens.append(token := wait["token"])
-        if "child" in wait:
-            tokens += (f"{token}/{inner}" for inner in _tokens(wait["child"]))
-    return tokens
-
-
-def _lengths(instance: Instance[Any]) -> dict[str, float]:
-    return {timer.token: timer.milliseconds / 1000 for timer in instance.timers}
 
 
 def _apply(instance: Instance[Any], method: str, name: str, value: Any, scope: Scope) -> Result:

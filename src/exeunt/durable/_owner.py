@@ -66,6 +66,7 @@ class Owner(Actor):
         self._kept = self._closing = self._ending = False
         self._recovered = False  # and its timers have not been set since
         self._overdue: asyncio.Future[None] | None = None  # the last write of an overdue timer
+        self._catching_up = False  # more overdue timers may follow that one
 
     def on_start(self) -> None:
         self.ctx.on_release(self._release)
@@ -104,9 +105,8 @@ class Owner(Actor):
     def fire(self, input: Input, scope: Scope, key: str | None) -> Any:
         """The usual turn is plain, and over before the write is."""
         answer = self.ctx.defer()
-        if key is not None or self._in_doubt or self._fenced:
+        if key is not None or self._in_doubt or self._fenced or self._overdue_tokens():
             return self._fire_when_sure(input, scope, key, answer)
-        self._take_overdue()
         self._take(input, scope, key, answer.reply, answer.fail)
         return answer
 
@@ -125,18 +125,19 @@ class Owner(Actor):
             raise Fenced(self._fenced)
         return self._errands.watch(self._journal.instance, state)
 
-    def keep(self) -> bool:
+    async def keep(self) -> bool:
         """An `open` is about to return. It must try again if this owner is on its way out."""
         self._kept = True
-        self._resume()
+        await self._resume()
         return not self._closing
 
-    def close(self, unless_kept: bool = False) -> None:
+    def close(self, unless_kept: bool = False) -> Awaitable[None] | None:
         if unless_kept and self._kept:
-            self._resume()  # the `open` that was given up may have taken it back
-        elif not self._closing:
+            return self._resume()  # the `open` that was given up may have taken it back
+        if not self._closing:
             self._closing = True
             self.ctx.start_job(self._flush_and_leave())
+        return None
 
     async def _flush_and_leave(self) -> None:
         with suppress(TimeoutError):
@@ -206,15 +207,30 @@ class Owner(Actor):
             longer = min(2 * pause, SLOWEST_RETRY)
             self.ctx.tell_after(pause, self._ended, how, token, value, longer)
 
-    def _take_overdue(self) -> None:
-        """An event that comes after a deadline must find that it has passed."""
-        if due := self._journal.due:
-            now, last = time.time(), self._last_write
-            for token in sorted((token for token in due if due[token] <= now), key=due.__getitem__):
-                if token not in self._failing:
-                    self._conclude(["elapse", token, None], FIRST_RETRY)
-            if self._last_write is not last:
-                self._overdue = self._last_write
+    def _overdue_tokens(self) -> list[str]:
+        if not (due := self._journal.due):
+            return []
+        now = time.time()
+        tokens = [token for token in due if due[token] <= now and token not in self._failing]
+        return sorted(tokens, key=due.__getitem__)
+
+    async def _take_overdue(self) -> None:
+        """An event that comes after a deadline must find that it has passed.
+
+        The loop runs between the steps, but they are all in one turn, so no event comes between.
+        """
+        if not (tokens := self._overdue_tokens()):
+            return
+        self._catching_up = True
+        try:
+            for number, token in enumerate(tokens):
+                if number:
+                    await asyncio.sleep(0)
+                self._conclude(["elapse", token, None], FIRST_RETRY)
+        finally:
+            self._catching_up = False
+        if not (self._fenced or self._in_doubt):
+            self._follow()  # their writes may all be done
 
     def _awaits(self, token: str) -> bool:
         tip = self._journal.tip
@@ -227,7 +243,7 @@ class Owner(Actor):
             return key is None or await self._stream.find(key) is None
 
         if await self._surely(is_new):
-            self._take_overdue()
+            await self._take_overdue()
             self._take(input, scope, key, answer.reply, answer.fail)
         else:
             answer.reply(Result(input[1], "duplicate", [], scope))
@@ -259,6 +275,8 @@ class Owner(Actor):
             self._follow()
 
         self._last_write = pending[0]
+        if self._catching_up:
+            self._overdue = self._last_write
         self._last_write.add_done_callback(written)
 
     async def _recover(self, *, take_over: bool) -> bool:
@@ -273,16 +291,17 @@ class Owner(Actor):
         self._in_doubt, self._recovered = False, True
         return found
 
-    def _resume(self) -> None:
+    async def _resume(self) -> None:
         if not (self._fenced or self._in_doubt):
-            self._take_overdue()
+            await self._take_overdue()
+        if not (self._fenced or self._in_doubt):
             self._follow()
 
     def _follow(self) -> None:
         """It waits for overdue timers, so that no service starts for a state that they leave."""
         if (
             self._stream.is_claimed
-            and not (self._overdue or self._ending)
+            and not (self._overdue or self._catching_up or self._ending)
             and self.ctx.ref.is_alive
         ):
             due, now = self._journal.due if self._recovered else {}, time.time()
@@ -297,7 +316,7 @@ class Owner(Actor):
             with Stepping(self._key):
                 await self._recover(take_over=False)
             self._fenced = None  # another may have had it meanwhile, and let it go
-            self._resume()
+            await self._resume()
 
     async def _surely(self, work: Callable[[], Awaitable[T]]) -> T:
         try:

@@ -26,6 +26,7 @@ _REPLACE = "DO UPDATE SET data = excluded.data, crc = excluded.crc"
 _CHECKPOINT = (
     f"INSERT INTO exeunt_checkpoints VALUES (?, ?, ?, ?) ON CONFLICT (stream, number) {_REPLACE}"
 )
+_FORGET = "DELETE FROM exeunt_checkpoints WHERE stream = ? AND number = ?"
 _PUT = f"INSERT INTO exeunt_items VALUES (?, ?, ?, ?) ON CONFLICT (stream, key) {_REPLACE}"
 _DELETE = "DELETE FROM exeunt_items WHERE stream = ? AND key = ?"
 
@@ -68,6 +69,7 @@ class Stream:
         checkpoint: tuple[int, Any] | None = None,
         put: Mapping[str, Any] | None = None,
         delete: Iterable[str] = (),
+        _supersedes: int | None = None,  # a checkpoint to delete
     ) -> asyncio.Future[None]:
         """Write all of these or none. It begins at the call, and is done once they are on disk.
 
@@ -81,6 +83,8 @@ class Stream:
             statements.append((_APPEND, row))
         if checkpoint is not None:
             statements.append((_CHECKPOINT, (name, *_numbered(checkpoint))))
+        if _supersedes is not None:
+            statements.append((_FORGET, (name, _supersedes)))
         for one, value in put.items() if put else ():
             if one not in gone:
                 statements.append((_PUT, (name, check_name(one), *_encode(value))))

@@ -1,0 +1,158 @@
+"""Keeps a replay to the timers and invokes that were recorded, though the machine has changed.
+
+A replay starts whatever the machine has now, under new tokens. The records say what was really
+started, so the two are matched by the rules of `machine.restore`, and the rest is dropped.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from exeunt.charts import Delay, Instance, Invocation, Machine
+from exeunt.charts._matching import Entry, match_invokes, match_timers
+from exeunt.charts._state import Standing, Wait, Waits
+from exeunt.durable._due import match_times
+
+_IDENTITY = ("state", "after", "invoke", "src", "input")
+
+
+def waits_of(snapshot: Mapping[str, Any], prefix: str = "") -> dict[str, Entry]:
+    """Its timers and invokes, and its children's, by their whole tokens."""
+    waits = {}
+    for wait in snapshot.get("running", ()):
+        waits[token := prefix + wait["token"]] = wait
+        if "child" in wait:
+            waits |= waits_of(wait["child"], f"{token}/")
+    return waits
+
+
+def identity(wait: Entry) -> dict[str, Any]:
+    """What a record keeps of a timer or an invoke, so that it can be recognised."""
+    return {key: wait[key] for key in (*_IDENTITY, "milliseconds") if key in wait}
+
+
+class Running:
+    """What the records have running, as of the last one that it has followed.
+
+    Attributes:
+        due: The timers' times, by their tokens in an instance that has been aligned.
+        is_outdated: The records describe them otherwise than this machine does.
+    """
+
+    _waits: dict[str, Entry]
+    # By a child's prefix and a state: all that it began with, whether running or over.
+    _entries: dict[tuple[str, str], list[tuple[str, Entry]]]
+
+    def __init__(self, checkpoint: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        self.due: dict[str, float] = checkpoint.get("due", record.get("due", {}))
+        self.is_outdated = False
+        self._record = record
+        self._stored_as = {token: token for token in self.due}  # only 0.1's records differ
+        self._adopt(checkpoint)
+
+    def prepare(self, instance: Instance[Any], record: Mapping[str, Any]) -> tuple[Any, str]:
+        """The instance to which this record's input is to be given, and that input's name."""
+        method, name, _ = record["do"]
+        if method != "fire" or _is_nameless(record):
+            instance = self.align(instance)
+        if method == "elapse":
+            name = next((new for new, old in self._stored_as.items() if old == name), "")
+        return instance, name
+
+    def follow(self, instance: Instance[Any], record: Mapping[str, Any]) -> None:
+        """The instance has taken this record's step."""
+        if _is_nameless(record):
+            self._guess(instance, record["due"])
+        else:
+            self.due = record.get("due", {})
+            self._stored_as = {token: token for token in self.due}
+            began = record.get("began", {})
+            self._entries |= _by_state(began.items())
+            known = self._waits | began
+            tokens = (*self.due, *record.get("invokes", ()))
+            self._waits = {token: known[token] for token in tokens if token in known}
+        self._record = record
+
+    def align(self, instance: Instance[Any]) -> Instance[Any]:
+        """The instance with just what is recorded, under the recorded tokens."""
+        if _names(waits_of(instance.snapshot())) == _names(self._waits):
+            return instance
+        self.is_outdated = True
+        standing = self._aligned(instance.machine, instance._standing, "")
+        return Instance(instance.machine, standing, ())
+
+    def _adopt(self, snapshot: Mapping[str, Any]) -> None:
+        self._waits = waits_of(snapshot)
+        self._entries = _by_state(_all_of(snapshot, ""))
+
+    def _guess(self, instance: Instance[Any], stored: Mapping[str, float]) -> None:
+        """Which invokes such a record had running cannot be told, so all are kept."""
+        self.is_outdated = True
+        timers, earlier = instance.timers, self._record.get("due", {})
+        found = {
+            token: (old, self.due[token]) for token, old in self._stored_as.items() if old in stored
+        }
+        begun = {token: at for token, at in stored.items() if token not in earlier}
+        found |= match_times(begun, [t for t in timers if t.token not in self.due], time.time())
+        kept = {timer.token: found[timer.token] for timer in timers if timer.token in found}
+        self._stored_as = {token: old for token, (old, _) in kept.items()}
+        self.due = {token: at for token, (_, at) in kept.items()}
+        self._adopt(instance.snapshot())
+        for timer in timers:
+            if timer.token not in kept:
+                del self._waits[timer.token]
+
+    def _aligned(self, machine: Machine[Any], standing: Standing, prefix: str) -> Standing:
+        configuration, context, rest = standing
+        found: dict[str, Wait | None] = {}
+        for (owner, state), stored in self._entries.items():
+            if owner != prefix or self._waits.keys().isdisjoint(token for token, _ in stored):
+                continue
+            node = machine._node(state) if state else machine._tree.root
+            entries = [self._entry(token, wait) for token, wait in stored]
+            for token, event in match_timers(node, [e for e in entries if "after" in e]).items():
+                found[token] = rest.waits.timer(node, event)
+            for token, id in match_invokes(node, [e for e in entries if "after" not in e]).items():
+                found[token] = rest.waits.invoked(id)
+        waits = Waits()
+        for token in sorted(found, key=int):
+            if (wait := found[token]) is not None:
+                item: Delay | Invocation = replace(wait.item, token=token)
+                inner = wait.inner
+                if inner is not None and isinstance(item, Invocation) and item.machine is not None:
+                    inner = self._aligned(item.machine, inner, f"{prefix}{token}/")
+                waits.put(Wait(wait.node, item, inner))
+        serial = max([rest.serial, *map(int, found)])
+        return configuration, context, rest._replace(waits=waits, serial=serial)
+
+    def _entry(self, token: str, wait: Entry) -> Entry:
+        """As a snapshot has it: one that is over has no token."""
+        entry = {key: value for key, value in wait.items() if key != "token"}
+        return entry | {"token": token.rpartition("/")[2]} if token in self._waits else entry
+
+
+def _is_nameless(record: Mapping[str, Any]) -> bool:
+    """Exeunt 0.1 wrote it, with something running."""
+    return "due" in record and "began" not in record
+
+
+def _names(waits: Mapping[str, Entry]) -> dict[str, list[Any]]:
+    return {token: [wait.get(key) for key in _IDENTITY] for token, wait in waits.items()}
+
+
+def _all_of(snapshot: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Entry]]:
+    for wait in (*snapshot.get("running", ()), *snapshot.get("over", ())):
+        yield (token := prefix + wait.get("token", "")), wait
+        if "child" in wait:
+            yield from _all_of(wait["child"], f"{token}/")
+
+
+def _by_state(waits: Iterable[tuple[str, Entry]]) -> dict[tuple[str, str], list[tuple[str, Entry]]]:
+    grouped = defaultdict(list)
+    for token, wait in waits:
+        grouped[token[: token.rfind("/") + 1], wait["state"]].append((token, wait))
+    return dict(grouped)
