@@ -8,7 +8,7 @@ import time
 import pytest
 
 from exeunt import _marks
-from exeunt.swarm import HandoffError, Swarm, SwarmError
+from exeunt.swarm import Agent, HandoffError, Swarm, SwarmError
 from exeunt.testing import idle
 from tests import postgres
 from tests.placement.machine import descendants, is_running
@@ -103,9 +103,90 @@ async def test_a_cancel_waits_out_a_locked_store_once_whatever_is_ahead_of_it(sy
         ahead = [swarm.spawn("team", "a", "refused") for _ in range(50)]
         refusals = asyncio.gather(*ahead, swarm.cancel(id, None), return_exceptions=True)
         await crew.works["a"].ctx.ref.wait_exit()
-        assert now() == 5
+        assert now() == 0
         assert all(isinstance(refusal, SwarmError) for refusal in await refusals)
+        assert now() == 5
         shelf.seconds, shelf.fails = 0, lambda items: False
+
+
+async def behind_a_locked_spawn(swarm, shelf, seconds=5, fails=True):
+    shelf.seconds, shelf.fails = seconds, lambda items: fails
+    return await pending(asyncio.gather(swarm.spawn("other", "b", "u"), return_exceptions=True))
+
+
+async def test_a_cancel_behind_a_locked_store_keeps_its_timeout(system, crew):
+    async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
+        id = await started(swarm, "a")
+        spawning = await behind_a_locked_spawn(swarm, shelf)
+        with pytest.raises(SwarmError, match="not stored"):
+            await swarm.cancel(id, timeout=1)
+        assert now() == pytest.approx(1.1) and crew.log == ["+a t", "-a t"]
+        shelf.seconds, shelf.fails = 0, lambda items: False
+        await spawning
+        assert await statuses(swarm) == ["a cancelled"]
+
+
+async def test_a_result_in_the_backlog_is_not_lost_to_a_cancel_that_overtakes_it(system, crew):
+    async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
+        id = await started(swarm, "a")
+        await behind_a_locked_spawn(swarm, shelf, fails=False)
+        shelf.seconds = 0
+        await crew.open("t")
+        assert (await swarm.cancel(id)).result == "did t"
+
+
+@pytest.mark.parametrize(("locked_for", "answered_at"), [(1, 2), (5, 2.1)])
+async def test_a_collects_timeout_counts_from_the_call(system, crew, locked_for, answered_at):
+    async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
+        await started(swarm, "a")
+        await behind_a_locked_spawn(swarm, shelf, locked_for, fails=False)
+        shelf.seconds = 0
+        [task] = await swarm.collect("team", timeout=2)
+        assert now() == pytest.approx(answered_at) and task.status == "running"
+
+
+async def test_a_handoff_whose_time_passes_in_the_backlog_leaves_its_source_alone(system, crew):
+    async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
+        id = await started(swarm, "a")
+        spawning = await behind_a_locked_spawn(swarm, shelf, fails=False)
+        shelf.seconds = 0
+        with pytest.raises(HandoffError, match="no successor"):
+            await swarm.handoff(id, timeout=2)
+        assert now() == pytest.approx(2.1)
+        await spawning
+        assert await statuses(swarm) == ["a running"] and "-a t" not in crew.log
+
+
+@pytest.mark.parametrize("settles_in_time", [True, False])
+async def test_a_handoff_has_a_successor_only_if_its_caller_gets_it(system, crew, settles_in_time):
+    async with shelved(system, crew.agents, shelf := SlowShelf()) as swarm:
+        id = await started(swarm, "deaf")
+        handoff = await pending(
+            asyncio.gather(swarm.handoff(id, "a", timeout=2), return_exceptions=True)
+        )
+        await behind_a_locked_spawn(swarm, shelf, fails=False)
+        shelf.seconds = 0
+        await asyncio.sleep(1 if settles_in_time else 3)
+        await crew.open("deaf")
+        [answer] = await handoff
+        assert isinstance(answer, HandoffError) != settles_in_time
+        assert len(await statuses(swarm)) == 1 + settles_in_time
+
+
+async def test_closing_stops_members_at_once_and_waits_out_a_locked_store_twice(system):
+    async def agent(work):
+        try:
+            await forever()
+        finally:
+            asked.append(now())
+            await asyncio.sleep(int(work.task))
+
+    asked, agents = [], {"a": Agent(agent, shutdown_timeout=60), "b": agent}
+    async with shelved(system, agents, shelf := SlowShelf()) as swarm:
+        for seconds in (0, 6, 7, 12):
+            await started(swarm, "a", str(seconds))
+        await behind_a_locked_spawn(swarm, shelf)
+    assert asked == [0] * 4 and now() == 12 + 5
 
 
 async def test_a_cancel_is_not_acknowledged_while_its_retry_is_under_way(system, crew):

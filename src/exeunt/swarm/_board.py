@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from exeunt import Deferred, Ref, Timer
+from exeunt.swarm._deadline import Deadline
 from exeunt.swarm._task import UNFINISHED, Limits, Outcome, Status, SwarmError, Tail, Task
 
 MOST_TEAMS = 1000  # that have unfinished tasks
@@ -24,7 +27,8 @@ class Run:
     stop_for: Literal["handoff", "cancel", "close"] | None = None
     was_asked: bool = False  # to stop, before it had its outcome
     begun: bool = False
-    kill: Timer | None = None
+    halted_for: Literal["cancel", "close"] | None = None  # ahead of the turn that sets `stop_for`
+    kill: asyncio.TimerHandle | None = None
     stuck: bool = False
     readers: list[Deferred[str | None]] = field(default_factory=list)  # of its inbox
     on_exit: Deferred[None] | None = None  # its own request for a handoff
@@ -36,6 +40,7 @@ class Claim:
 
     successor: Entry
     answer: Deferred[Task] | None
+    limit: Deadline
     deadline: Timer | None = None
 
 
@@ -95,6 +100,8 @@ class Board:
         self.teams: dict[str, Team] = {}
         self.orphans: dict[str, Entry] = {}  # unfinished, and from an earlier swarm
         self.is_closing = False  # set ahead of the coordinator's backlog, which then adds nothing
+        # Stops a task's member, or with `None` every one, ahead of that backlog too.
+        self.halt: Callable[[Entry | None], object] = lambda entry: None
         self._limits = limits
         self._finished: deque[Entry] = deque()
         self._busy_teams = 0
@@ -104,6 +111,10 @@ class Board:
         if not isinstance(id, str) or id not in self.entries:
             raise SwarmError(f"There is no task {id!r:.100}. Use the id that spawn gave.")
         return self.entries[id]
+
+    def read_team(self, name: str) -> list[Task]:
+        team = self.teams.get(name)
+        return [entry.read() for entry in list(team.entries.values())] if team else []
 
     def draft(self, team: str, agent: str, text: str, seat: int | None = None) -> Entry:
         self._number += 1

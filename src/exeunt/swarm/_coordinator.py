@@ -13,6 +13,7 @@ from typing import Any
 from exeunt import Actor, Deferred, Exit, ExitReason, Timer, raises
 from exeunt.swarm._agents import Agent, Command
 from exeunt.swarm._board import Board, Entry, Run
+from exeunt.swarm._deadline import Deadline
 from exeunt.swarm._handoffs import Handoffs
 from exeunt.swarm._ledger import Ledger
 from exeunt.swarm._member import Member
@@ -92,20 +93,20 @@ class Coordinator(Actor):
         return self._board.find(id).read()
 
     @raises(SwarmError)
-    def collect(self, team: str, timeout: float | None) -> Deferred[list[Task]]:
+    def collect(self, team: str, limit: Deadline) -> Deferred[list[Task]]:
         check_text("The team's name", team, LONGEST_NAME)
-        return self._runs.waiters.for_team(team, timeout)
+        return self._runs.waiters.for_team(team, limit.left())
 
     @raises(SwarmError)
     async def handoff(
-        self, id: str, to: str | None, note: str | None, timeout: float
+        self, id: str, to: str | None, note: str | None, limit: Deadline
     ) -> Deferred[Task]:
         answer = self.ctx.defer()
-        await self._handoffs.begin(id, to, note, timeout, answer)
+        await self._handoffs.begin(id, to, note, limit, answer)
         return answer
 
     @raises(SwarmError)
-    async def cancel(self, id: str, timeout: float | None) -> Deferred[Task]:
+    async def cancel(self, id: str, limit: Deadline) -> Deferred[Task]:
         entry = self._board.find(id)
         is_orphan = id in self._board.orphans
         if is_orphan and (self._lingering([entry]) or await end_survivors(self.ctx, [entry])):
@@ -119,9 +120,10 @@ class Coordinator(Actor):
             await self._ledger.note(entry)
         elif not entry.is_final:
             await self._runs.finish(entry, "cancelled")
-        elif self._ledger.why_unstored(entry):
+        elif not self._ledger.is_stored(entry):
             await self._ledger.note(entry)
-        return self._runs.waiters.for_task(entry, partial(self._read_cancelled, entry), timeout)
+        read = partial(self._ledger.read_cancelled, entry)
+        return self._runs.waiters.for_task(entry, read, limit.left())
 
     @raises(SwarmError)
     async def send(self, id: str, text: str) -> None:
@@ -213,7 +215,7 @@ class Coordinator(Actor):
         """Answered at the member's exit, since the commit waits for the very code that asks."""
         if (run := self._run_of(id, attempt)) is None:
             raise HandoffError(f"This run of the task {id} is over, so it can hand off nothing.")
-        await self._handoffs.begin(id, to, note, timeout, None)
+        await self._handoffs.begin(id, to, note, Deadline(timeout), None)
         answer = run.on_exit = self.ctx.defer()
         if run.member not in self._runs.members:
             answer.reply(None)
@@ -222,14 +224,6 @@ class Coordinator(Actor):
     def _run_of(self, id: str, attempt: int) -> Run | None:
         entry = self._board.entries.get(id)
         return entry.run if entry is not None and entry.attempts == attempt else None
-
-    def _read_cancelled(self, entry: Entry) -> Task:
-        if (why := self._ledger.why_unstored(entry)) is not None:
-            raise SwarmError(
-                f"The task {entry.id} is stopped here, but that is not stored, so a later swarm "
-                f"may run it again. Cancel it again once the store works. {why}"
-            )
-        return entry.read()
 
     def _lingering(self, orphans: Iterable[Entry]) -> float:
         """Seconds until their old members must be dead."""
@@ -290,6 +284,8 @@ class Coordinator(Actor):
 
     def _kill_members(self) -> None:
         for run in list(self._runs.live.values()):
+            if run.kill is not None:
+                run.kill.cancel()
             if run.member is not None:
                 run.member.kill()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from exeunt import Deferred
 from exeunt.swarm._board import Claim, Entry, Run
+from exeunt.swarm._deadline import Deadline
 from exeunt.swarm._runs import Runs
 from exeunt.swarm._task import HandoffError, SwarmError, Task, check_text
 
@@ -30,7 +31,7 @@ class Handoffs:
         id: str,
         to: str | None,
         note: str | None,
-        timeout: float,
+        limit: Deadline,
         answer: Deferred[Task] | None,
     ) -> None:
         """All that can be refused is refused here, while the source is still untouched.
@@ -39,18 +40,21 @@ class Handoffs:
         """
         runs = self._runs
         try:
+            _check_awaited(limit)
             entry = runs.board.find(id)
             self._check_source(entry)
-            claim = Claim(self._reserve(entry, to, note), answer)
+            claim = Claim(self._reserve(entry, to, note), answer, limit)
             claim.successor.handoffs = self._count(entry, by_member=answer is None)
             if entry.run is None:
+                limit.is_met = True
                 await self._commit(entry, claim, queued=True)
                 return
             await runs.ledger.write((entry, {}))  # the commit will need the store
+            _check_awaited(limit)
         except SwarmError as refusal:
             raise HandoffError(f"{refusal} Nothing was handed off.") from refusal.__cause__
-        entry.claim = claim
-        claim.deadline = runs.ctx.tell_after(timeout, self._look_last, entry, claim, timeout)
+        entry.claim, timeout = claim, limit.left() or 0
+        claim.deadline = runs.ctx.tell_after(timeout, self._look_last, entry, claim)
         runs.stop(entry, "handoff")
 
     def abort(self, entry: Entry, why: str) -> None:
@@ -100,17 +104,22 @@ class Handoffs:
         successor.note, successor.predecessor = note, entry.id
         return successor
 
-    def _look_last(self, entry: Entry, claim: Claim, timeout: float) -> None:
-        why = f"its agent has not stopped within {timeout:g} s. It may still be running."
+    def _look_last(self, entry: Entry, claim: Claim) -> None:
+        why = (
+            f"its agent has not stopped within {claim.limit.seconds:g} s. It may still be running."
+        )
         claim.deadline = self._runs.ctx.tell_after(_LAST_LOOK, self.abort, entry, why)
 
     async def _settled(self, entry: Entry, run: Run) -> None:
+        if entry.claim is not None and entry.claim.limit.is_missed:
+            self.abort(entry, "its agent stopped too late.")
         claim, entry.claim = entry.claim, None
         if claim is None:
             await self._runs.conclude(entry, run)
             return
         if claim.deadline is not None:
             claim.deadline.cancel()
+        claim.limit.is_met = True
         try:
             await self._commit(entry, claim, queued=False)
         except SwarmError as error:
@@ -133,6 +142,11 @@ class Handoffs:
         runs.waiters.finished(entry)
         if claim.answer is not None:
             claim.answer.reply(successor.read())
+
+
+def _check_awaited(limit: Deadline) -> None:
+    if limit.is_missed:
+        raise SwarmError("The handoff's time was over before it could begin.")
 
 
 def _refuse(claim: Claim, message: str) -> None:

@@ -18,7 +18,7 @@ from exeunt.swarm._agents import Agent, Command
 from exeunt.swarm._board import Board, Entry, Run
 from exeunt.swarm._items import to_entry, to_item
 from exeunt.swarm._orphans import this_process
-from exeunt.swarm._task import Outcome, SwarmError
+from exeunt.swarm._task import Outcome, SwarmError, Task
 
 log = logging.getLogger("exeunt")
 
@@ -53,7 +53,7 @@ class Ledger:
         self._doubtful: set[str] = set()  # the store may not have what the board has for these
         self._under_way: set[str] = set()  # those that the running write is making good
         self._claimed = False
-        self._failure: StoreError | None = None  # the last
+        self._failure: StoreError | None = None  # of the last write
         self._fails_fast = False
 
     async def load(self) -> None:
@@ -87,8 +87,19 @@ class Ledger:
             except StoreError as error:
                 log.error("The swarm could not store a task, and will try again: %s", error)
 
-    def why_unstored(self, entry: Entry) -> StoreError | None:
-        return self._failure if entry.id in self._doubtful or entry.id in self._under_way else None
+    def is_stored(self, entry: Entry) -> bool:
+        return entry.id not in self._doubtful and entry.id not in self._under_way
+
+    def read_cancelled(self, entry: Entry) -> Task:
+        """The answer to a cancel, which is acknowledged only once it is stored."""
+        is_noted = entry.is_final or entry.is_cancelled
+        if self.is_kept and not (is_noted and self.is_stored(entry)):
+            raise SwarmError(
+                f"The task {entry.id} is stopped here, but that is not stored, so a later swarm "
+                "may run it again. Cancel it again once the store works. "
+                f"{self._failure or 'The store has not answered yet.'}"
+            )
+        return entry.read()
 
     async def retry_for_ever(self) -> None:
         """Make good the writes that failed."""
@@ -165,9 +176,11 @@ class Ledger:
                     self._fails_fast = True
                     self.after_backlog(self._try_again)
                 raise
+            self._failure = None
 
     def _try_again(self) -> None:
-        self._fails_fast = False
+        """While closing, members that end one by one would each wait. `close` tries for all."""
+        self._fails_fast = self._fails_fast and self._board.is_closing
 
     async def _claim_and_write(self, items: dict[str, Any]) -> None:
         assert self._stream is not None

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Literal
 
@@ -37,6 +40,8 @@ class Runs:
         self.settled: Callable[[Entry, Run], Awaitable[None]] = self.conclude
         self.changed: Callable[[], object] = tuple
         self._refilling: set[str] = set()
+        self._loop, self._context = asyncio.get_running_loop(), copy_context()
+        board.halt = self._halt_soon
 
     @property
     def closing(self) -> bool:
@@ -87,10 +92,26 @@ class Runs:
             run.stop_for = why
         if run.was_asked and why != "handoff":
             run.outcome = None  # it returned to make way for a successor, and there is none
+        self._stop_member(entry, run, why)
+
+    def _halt_soon(self, entry: Entry | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._halt, entry, context=self._context.copy())
+
+    def _halt(self, only: Entry | None) -> None:
+        """Outside any turn. The task is left to the turn that follows, so that a result which is
+        in the backlog still counts."""
+        for entry in list(self.live) if only is None else [only]:
+            if (run := entry.run) is not None:
+                run.halted_for = why = run.halted_for or ("close" if only is None else "cancel")
+                self._stop_member(entry, run, why)
+
+    def _stop_member(self, entry: Entry, run: Run, why: str) -> None:
+        """The kill is no turn, since one may be waiting for the store."""
         if run.member is not None and run.kill is None:
             run.member.stop(Shutdown(why))
             timeout = self.agents[entry.agent].shutdown_timeout
-            run.kill = self.ctx.tell_after(timeout, _kill, run.member)
+            run.kill = self._loop.call_later(timeout, _kill, run.member)
         while run.readers:
             run.readers.pop().reply(None)
 
@@ -140,13 +161,14 @@ class Runs:
             return
         if member.is_alive:
             self.members[member] = run
+        run.stop_for = run.stop_for or run.halted_for
         if run.stop_for is None:
             run.begun = member.tell(Member.begin)
         else:
             self.stop(entry, run.stop_for)
-        self.ctx.start_job(self._await_settling(run), partial(self._ended, entry, run))
+        self.ctx.start_job(self._await_settling(entry, run), partial(self._ended, entry, run))
 
-    async def _await_settling(self, run: Run) -> None:
+    async def _await_settling(self, entry: Entry, run: Run) -> None:
         assert run.member is not None
         while True:
             try:
@@ -155,6 +177,8 @@ class Runs:
                 run.stuck = True
                 self.ctx.tell_after(0, self.changed)
             else:
+                if entry.claim is not None:
+                    entry.claim.limit.is_met = True
                 return
 
     async def _ended(self, entry: Entry, run: Run, job: Job[None] | None = None) -> None:
@@ -164,6 +188,8 @@ class Runs:
             run.kill.cancel()
         while run.readers:
             run.readers.pop().reply(None)
+        if run.outcome is None:
+            run.stop_for = run.stop_for or run.halted_for
         entry.run = None
         del self.live[entry]
         await self.settled(entry, run)

@@ -12,8 +12,17 @@ from exeunt.store import Store
 from exeunt.swarm._agents import Agent, Command
 from exeunt.swarm._board import Board
 from exeunt.swarm._coordinator import Coordinator
+from exeunt.swarm._deadline import Deadline
 from exeunt.swarm._ledger import Ledger
-from exeunt.swarm._task import HandoffError, Limits, SwarmError, Task, check_seconds
+from exeunt.swarm._task import (
+    LONGEST_NAME,
+    HandoffError,
+    Limits,
+    SwarmError,
+    Task,
+    check_seconds,
+    check_text,
+)
 from exeunt.swarm._work import Work
 
 
@@ -65,6 +74,8 @@ class Swarm:
         self._store = None if store is None else Store(store)
         self._remote = store is not None and not store.startswith("sqlite:")
         self._coordinator: Ref[Coordinator] | None = None
+        self._board = Board(self._limits)
+        self._ledger = Ledger(self._board)
 
     async def __aenter__(self) -> Self:
         if self._coordinator is not None:
@@ -76,6 +87,7 @@ class Swarm:
                 await stack.enter_async_context(self._store)
                 ledger = Ledger(board, self._store, self._remote)
                 await ledger.load()
+            self._board, self._ledger = board, ledger
             spec = Coordinator.spec(self._agents, self._limits, board, ledger)
             self._coordinator = await self._system.spawn(spec.options(shutdown_timeout=None))
             stack.push_async_callback(_close, self._coordinator, board, ledger)
@@ -104,21 +116,50 @@ class Swarm:
         Returns the successor. After `HandoffError` there is none. Giving up on it aborts nothing.
         """
         check_seconds("timeout", timeout)
-        task: Task = await self._ask(Coordinator.handoff, id, to, note, timeout, error=HandoffError)
-        return task
+        limit = Deadline(timeout)
+        reply = self._ask(Coordinator.handoff, id, to, note, limit, error=HandoffError)
+
+        def give_up() -> None:
+            if not limit.is_met:
+                limit.is_missed = True
+                patience.reschedule(0)
+
+        timer = asyncio.get_running_loop().call_later(limit.patience or 0, give_up)
+        try:
+            async with asyncio.timeout(None) as patience:
+                task: Task = await reply
+                return task
+        except TimeoutError:
+            raise HandoffError(
+                f"The task {id} has no successor, because the swarm was waiting for its store "
+                f"when the {timeout:g} s were over. See its status."
+            ) from None
+        finally:
+            timer.cancel()
 
     async def cancel(self, id: str, timeout: float | None = 30) -> Task:
         """Stop a task. It is returned once its agent has settled, or at the timeout as it is.
 
         If that cannot be stored, the task is stopped all the same, and `SwarmError` says so.
         """
-        task: Task = await self._ask(Coordinator.cancel, id, _checked(timeout))
-        return task
+        limit = _limit(timeout)
+        if isinstance(id, str) and (entry := self._board.entries.get(id)) is not None:
+            self._board.halt(entry)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit.patience):
+                task: Task = await self._ask(Coordinator.cancel, id, limit)
+                return task
+        return self._ledger.read_cancelled(self._board.find(id))
 
     async def collect(self, team: str, timeout: float | None = None) -> list[Task]:
         """A team's tasks, oldest first, once all are final; or at the timeout as they are."""
-        tasks: list[Task] = await self._ask(Coordinator.collect, team, _checked(timeout))
-        return tasks
+        limit = _limit(timeout)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit.patience):
+                tasks: list[Task] = await self._ask(Coordinator.collect, team, limit)
+                return tasks
+        check_text("The team's name", team, LONGEST_NAME)
+        return self._board.read_team(team)
 
     async def send(self, id: str, text: str) -> None:
         """Put a message into an unfinished task's inbox."""
@@ -155,13 +196,14 @@ class Swarm:
 
 async def _close(coordinator: Ref[Coordinator], board: Board, ledger: Ledger) -> None:
     board.is_closing = True
+    board.halt(None)
     with suppress(ActorStopped):
         await coordinator.ask(Coordinator.close)
     await coordinator.drain(Shutdown())
     await ledger.close()
 
 
-def _checked(timeout: float | None) -> float | None:
+def _limit(timeout: float | None) -> Deadline:
     if timeout is not None:
         check_seconds("timeout", timeout)
-    return timeout
+    return Deadline(timeout)

@@ -30,7 +30,8 @@ class Waiters:
         return self._wait(entry, read, entry.is_final, timeout)
 
     def for_team(self, name: str, timeout: float | None) -> Deferred[list[Task]]:
-        return self._wait(name, partial(self._read_team, name), self._is_idle(name), timeout)
+        read = partial(self._board.read_team, name)
+        return self._wait(name, read, self._is_idle(name), timeout)
 
     def finished(self, entry: Entry) -> None:
         self._release(entry)
@@ -44,10 +45,6 @@ class Waiters:
     def _is_idle(self, name: str) -> bool:
         team = self._board.teams.get(name)
         return team is None or not team.unfinished
-
-    def _read_team(self, name: str) -> list[Task]:
-        team = self._board.teams.get(name)
-        return [entry.read() for entry in team.entries.values()] if team else []
 
     def _wait(
         self, key: object, read: Callable[[], T], ready: bool, timeout: float | None
