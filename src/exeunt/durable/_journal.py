@@ -134,7 +134,7 @@ class Journal:
             _supersedes=self._passing if has_checkpoint else None,
         )
         self.tip, self._tip_step, self._tip_due = instance, step, due
-        self._tip_tokens, self._is_outdated = set(waits), False
+        self._tip_tokens, self._is_outdated = set(waits) if waits else (), False
         if has_checkpoint:
             self._passing = None if is_lasting else step
         return written, instance, step, due, items
@@ -178,17 +178,30 @@ class Journal:
 
 
 def _storable_snapshot(instance: Instance[Any]) -> dict[str, Any]:
-    check_bounds(instance.context, "The context")  # first, since a snapshot copies it
+    """The context is checked first, since a snapshot copies it. Plain JSON needs no second look."""
+    if not (is_plain := _is_plain(instance.context)):
+        check_bounds(instance.context, "The context")
     try:
         snapshot = instance.snapshot()
     except RecursionError:
         raise Unstorable("A child's context cannot be stored, since it is too deep.") from None
+    if not is_plain:
+        check_exact(snapshot["context"], "The context")
     _check_parts(snapshot)
     return snapshot
 
 
+def _is_plain(context: object) -> bool:
+    if type(context) is not dict:
+        return False
+    try:
+        check_exact(context, "The context")
+    except Unstorable:  # it may hold a dataclass, which a snapshot flattens
+        return False
+    return True
+
+
 def _check_parts(snapshot: dict[str, Any]) -> None:
-    check_exact(snapshot["context"], "The context")
     if "running" in snapshot:
         check_exact(snapshot["output"], "The output")
         for wait in snapshot["running"]:
@@ -196,6 +209,7 @@ def _check_parts(snapshot: dict[str, Any]) -> None:
                 check_exact(wait["context"], "The context")
                 check_exact(wait["event"][1], "The payload or input that an invoke began with")
             if "child" in wait:
+                check_exact(wait["child"]["context"], "The context")
                 _check_parts(wait["child"])
 
 

@@ -304,9 +304,11 @@ class Owner(Actor):
             and not (self._overdue or self._catching_up or self._ending)
             and self.ctx.ref.is_alive
         ):
-            due, now = self._journal.due if self._recovered else {}, time.time()
-            self._recovered = False
-            self._errands.follow(self._journal.instance, {token: due[token] - now for token in due})
+            left = {}
+            if self._recovered:
+                now, self._recovered = time.time(), False
+                left = {token: due - now for token, due in self._journal.due.items()}
+            self._errands.follow(self._journal.instance, left)
             self._outbox.wake()
 
     async def _make_sure(self) -> None:

@@ -61,8 +61,26 @@ def check_bounds(value: object, what: str) -> None:
 
 def check_exact(value: object, what: str) -> None:
     """Refuse too what would be read back as another type, as a tuple or an enum would."""
-    if _Estimate(what, exact=True).of(value) * _WIDEST > LARGEST:
+    if not _is_small(value) and _Estimate(what, exact=True).of(value) * _WIDEST > LARGEST:
         encode(value, what)
+
+
+def _is_small(value: object) -> bool:
+    """A short, flat dict, as most contexts are. Telling so is far faster than an estimate."""
+    if type(value) is not dict or len(value) > 100:
+        return False
+    for key, item in value.items():
+        kind = type(item)
+        if type(key) is not str or len(key) > 1000:
+            return False
+        if not (
+            (kind is str and len(item) < 1000)
+            or (kind is int and item.bit_length() < 1000)
+            or kind is bool
+            or item is None
+        ):
+            return False
+    return True
 
 
 class _Estimate:

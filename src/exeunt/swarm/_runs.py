@@ -177,8 +177,8 @@ class Runs:
                 run.stuck = True
                 self.ctx.tell_after(0, self.changed)
             else:
-                if entry.claim is not None:
-                    entry.claim.limit.is_met = True
+                if claim := entry.claim:
+                    claim.limit.is_met = True
                 return
 
     async def _ended(self, entry: Entry, run: Run, job: Job[None] | None = None) -> None:
