@@ -6,43 +6,23 @@ import pickle
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, final
+from typing import Any
 
-from exeunt import NoConnection, Spec, System
+from exeunt import NoConnection, System
 from exeunt._placement.backlog import Frame
 from exeunt._placement.channel import Channel
-from exeunt._placement.downlink import Downlink, place
-from exeunt._placement.process import MAX_MESSAGE_SIZE, packer
+from exeunt._placement.downlink import Downlink
 from exeunt._placement.proxy import Proxy
 from exeunt._placement.uplink import Uplink
-from exeunt._runtime.cell import Cell, Ward
 from exeunt._runtime.handlers import Message
 from exeunt._runtime.node import Node
-from exeunt._runtime.placement import Packer, Placement
 from exeunt._runtime.waits import Over
-from exeunt.testing._shuffle import Fate, fate_of
+from exeunt.testing._shuffle import Fate
 
 # Seconds for which a batch of frames is on its way. They are small beside any usual timeout.
 _DELAYS = (0, 0, 0, 0.001, 0.01)
 _BATCH_BYTES = (1, 1000, 100_000)
-
-
-@final
-@dataclass(frozen=True, slots=True)
-class OnSimulatedNode(Placement):
-    """Stands in for `OnProcess` or `OnRay` in a simulation, where the seed delays its messages.
-
-    Messages are pickled, but the node shares the test's thread and clock, so it must not block.
-    """
-
-    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
-        start = partial(_SimulatedWorker, fate_of(hub.loop, "OnSimulatedNode()"))
-        return place(hub, spec, parent, ward, MAX_MESSAGE_SIZE, start)
-
-    def _packer(self) -> Packer:
-        return packer(MAX_MESSAGE_SIZE)
 
 
 class _Wire:
@@ -100,7 +80,7 @@ class _ToHost:
         return [self.unsent.popleft() for _ in range(min(count, len(self.unsent)))]
 
 
-class _SimulatedWorker:
+class SimulatedWorker:
     """The host's transport, and the node at its other end."""
 
     kill_timeout = 60.0

@@ -1,0 +1,34 @@
+"""The option that puts an actor on a simulated node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, final
+
+from exeunt import Spec
+from exeunt._placement.process import MAX_MESSAGE_SIZE, packer
+from exeunt._runtime.cell import Cell, Ward
+from exeunt._runtime.node import Node
+from exeunt._runtime.placement import Packer, Placement
+from exeunt.testing._shuffle import fate_of
+
+
+@final
+@dataclass(frozen=True, slots=True)
+class OnSimulatedNode(Placement):
+    """Stands in for `OnProcess` or `OnRay` in a simulation, where the seed delays its messages.
+
+    Messages are pickled, but the node shares the test's thread and clock, so it must not block.
+    """
+
+    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+        # Not at the top, since they load cloudpickle and `import exeunt.testing` must not.
+        from exeunt._placement.downlink import place
+        from exeunt.testing._nodes import SimulatedWorker
+
+        start = partial(SimulatedWorker, fate_of(hub.loop, "OnSimulatedNode()"))
+        return place(hub, spec, parent, ward, MAX_MESSAGE_SIZE, start)
+
+    def _packer(self) -> Packer:
+        return packer(MAX_MESSAGE_SIZE)
