@@ -15,6 +15,7 @@ from exeunt import Actor
 from exeunt.swarm._task import Retryable, SwarmError, Tail, check_seconds
 from exeunt.swarm._work import Work
 
+_READ_AT_ONCE = 2**16  # bytes; it reads no lines, so no more need be buffered
 _LONGEST_ARGUMENT = 120_000  # bytes; Linux takes 131,072
 _SHOWN_IN_ERROR = 2000
 
@@ -103,7 +104,7 @@ class Command:
         options: dict[str, Any] = {"cwd": self.cwd, "env": {**os.environ, **(self.env or {})}}
         options |= {"stdin": DEVNULL if as_argument else PIPE, "stdout": PIPE, "stderr": PIPE}
         try:
-            process = await work.ctx.start_process(argv, **options)
+            process = await work.ctx.start_process(argv, limit=_READ_AT_ONCE, **options)
         except OSError as error:
             raise CommandFailed(f"It could not be started: {error}") from None
         # Released before the process, which must not be held up as it ends.
@@ -140,7 +141,7 @@ async def _read(stream: asyncio.StreamReader | None, tail: Tail, work: Work | No
     assert stream is not None
     decoder, data = codecs.getincrementaldecoder("utf-8")("replace"), b"?"
     while data:
-        data = await stream.read(2**16)
+        data = await stream.read(_READ_AT_ONCE)
         if text := decoder.decode(data, final=not data):
             tail.add(text)
             if work is not None:
