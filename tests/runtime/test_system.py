@@ -179,3 +179,11 @@ async def test_an_eager_task_factory_runs_no_actor_inside_its_sender(system, loo
     ref.exit(Failure(1))
     assert log == []
     assert await asyncio.gather(ref.ask(Probe.note, 2), ref.ask(Probe.note_async, 3)) == [2, 3]
+
+
+async def test_a_shutdown_that_is_asked_for_just_as_another_ends_is_answered(actor_loop):
+    async with System() as system:
+        first, second = system.shutdown(), []
+        first._join(lambda: second.append(system.shutdown()))
+        await first
+        assert await asyncio.wait_for(second[0], 1) is None

@@ -48,7 +48,7 @@ class Root:
         self._node = node
         self.children: dict[Cell, None] = {}
         self.closing = False
-        self.torn_down = False
+        self.torn_down = self._closed = False
         self._to_stop: list[Cell] | None = None
         self._replies: list[Closing] = []
         self._asked = asyncio.Event()
@@ -86,7 +86,8 @@ class Root:
 
     def shut_down(self, reply: Closing) -> None:
         self.closing = True
-        if self.task.done() and not self.children:
+        # Once it has closed, its task may still be running, but will answer no one else.
+        if self._closed or (self.task.done() and not self.children):
             reply._finish(None)
             return
         self._replies.append(reply)
@@ -144,6 +145,7 @@ class Root:
                 return
 
     def _close(self) -> None:
+        self._closed = True
         self._node.subscribers.flush(self._node)
         self._node.alarms.clear()
         self._node.deadlines.clear()
