@@ -14,9 +14,12 @@ from exeunt._rules.reasons import (
     Shutdown,
 )
 from exeunt._rules.restart import Backoff
-from exeunt._runtime.actor import Actor, raises
-from exeunt._runtime.context import Context
-from exeunt._runtime.errors import (
+from exeunt._runtime.api.actor import Actor, raises
+from exeunt._runtime.api.context import Context
+from exeunt._runtime.api.running import run
+from exeunt._runtime.api.snapshot import ActorInfo, Snapshot
+from exeunt._runtime.api.system import System
+from exeunt._runtime.base.errors import (
     ActorStopped,
     ActorStuck,
     AskTimeout,
@@ -25,18 +28,15 @@ from exeunt._runtime.errors import (
     ShutdownIncomplete,
     StartError,
 )
-from exeunt._runtime.jobs import Job
-from exeunt._runtime.names import Address
-from exeunt._runtime.notices import Down, Exit, Monitor
-from exeunt._runtime.processes import Process
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.reply import Reply
-from exeunt._runtime.requests import Deferred
-from exeunt._runtime.running import run
-from exeunt._runtime.snapshot import ActorInfo, Snapshot
-from exeunt._runtime.spec import Spec
-from exeunt._runtime.system import System
-from exeunt._runtime.timers import Timer
+from exeunt._runtime.lifecycle.names import Address
+from exeunt._runtime.lifecycle.notices import Down, Exit, Monitor
+from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.messaging.reply import Reply
+from exeunt._runtime.messaging.requests import Deferred
+from exeunt._runtime.owned.jobs import Job
+from exeunt._runtime.owned.processes import Process
+from exeunt._runtime.owned.timers import Timer
 from exeunt._supervision.child import ChildError, ChildInfo
 from exeunt._supervision.dynamic import DynamicSupervisor
 from exeunt._supervision.pool import Pool

@@ -18,7 +18,7 @@ from textual.widgets import DataTable
 from exeunt import ActorStopped, DynamicSupervisor, Supervisor, System
 from exeunt._cli import main
 from exeunt._cli.live_view import ROWS, Top
-from exeunt._runtime.inspection import answers, door
+from exeunt._runtime.inspection import answers, server
 from exeunt.events import LoopBlocked
 from exeunt.testing import Recorder, idle
 from tests.cli import hung
@@ -91,7 +91,7 @@ async def test_the_tree_tells_what_each_node_is_doing_even_if_it_is_blocked(acto
         text = await until(lambda: f"blocking at {HERE}" in (t := exeunt("tree", PID)) and t)
         free.set()
     assert MARKUP in text
-    assert "No process" in exeunt("tree", PID) and not list(door.folder().glob(f"{PID}-*"))
+    assert "No process" in exeunt("tree", PID) and not list(server.folder().glob(f"{PID}-*"))
 
 
 async def test_why_goes_back_to_the_root_in_another_process(actor_loop, monkeypatch):
@@ -169,7 +169,7 @@ async def test_the_socket_is_private_and_outlives_bad_requests(actor_loop):
             return json.loads(lines.readline())
 
     async with System(inspect=True):
-        [path] = door.folder().glob(f"{PID}-*")
+        [path] = server.folder().glob(f"{PID}-*")
         assert [stat.S_IMODE(p.stat().st_mode) for p in (path.parent, path)] == [0o700, 0o600]
         for data in (b"\xff\n", b"[]\n", b'{"ask": "kill"}\n', b"[" * 4096):
             assert set(await asyncio.to_thread(send, data)) == {"error"}
@@ -190,7 +190,7 @@ async def test_another_user_is_refused_whatever_the_modes(actor_loop):
         print(answer)
     """
     async with System(inspect=True):
-        [path] = door.folder().glob(f"{PID}-*")
+        [path] = server.folder().glob(f"{PID}-*")
         with tempfile.TemporaryDirectory() as open_folder:
             os.chmod(open_folder, 0o777)
             os.link(path, exposed := f"{open_folder}/s")
@@ -207,7 +207,7 @@ def test_it_is_on_under_exeunt_run():
             assert rows(str(service.pid))["deep"]["state"] == "running"
         finally:
             service.terminate()
-    assert not list(door.folder().glob(f"{service.pid}-*"))
+    assert not list(server.folder().glob(f"{service.pid}-*"))
 
 
 async def test_top_sorts_a_crowd_and_shows_the_selected_actors_stack(actor_loop):

@@ -11,7 +11,7 @@ import pytest
 
 from exeunt import ActorStuck, Failure, Killed, Normal
 from exeunt._placement.worker import WorkerProcess
-from exeunt._runtime.guarded import Guarded
+from exeunt._runtime.base.guarded import Guarded
 from tests.needs import lacking
 from tests.placement.cast import do, family, start_family, wait, whereabouts
 from tests.placement.machine import ended, is_running, parent_of, suspended

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from exeunt._runtime import guardian
+from exeunt._runtime.base import guardian
 from tests.placement.machine import descendants, ended
 from tests.placement.scripts import output, program
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-LEASE = ("exits.py", "    if cell.leased:\n        leases.end(cell)\n", "")
+LEASE = ("lifecycle/exits.py", "    if cell.leased:\n        leases.end(cell)\n", "")
 # A lease that outlives its actor is seen at once, and so hides the harm that it would go on to do.
 BLIND = "import tests.runtime.promises as p; p.stray_deadlines = lambda hub: []; "
 MUTANTS = [
@@ -22,7 +22,7 @@ MUTANTS = [
     (
         "a send is lost",
         (
-            "turns.py",
+            "lifecycle/turns.py",
             "_, args, kwargs, request = mailbox.popleft()",
             "_, args, kwargs, request = mailbox[0]; mailbox.popleft()",
         ),

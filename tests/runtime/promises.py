@@ -6,8 +6,8 @@ from functools import partial
 from unittest.mock import patch
 
 from exeunt._rules.lifecycle import SETTLED
-from exeunt._runtime import spawning
-from exeunt._runtime.cell import Cell
+from exeunt._runtime.lifecycle import spawning
+from exeunt._runtime.lifecycle.cell import Cell
 from exeunt.events import ActorExited, DeadLetter
 from exeunt.testing._shuffle import Fate
 from tests.runtime.programs import Letter
@@ -67,10 +67,10 @@ def harmed_bystanders(program, events, parents):
     return [ref.explain() for ref in ended if ref not in reached]
 
 
-def nodes_under(hub):
-    yield hub
-    for downlink in hub.outposts:
-        yield from nodes_under(downlink._worker.uplink.hub)
+def nodes_under(main_node):
+    yield main_node
+    for downlink in main_node.workers:
+        yield from nodes_under(downlink._worker.uplink.main_node)
 
 
 def alarms_of(node):
@@ -78,16 +78,16 @@ def alarms_of(node):
     return [alarm[2] for heap in heaps.values() for alarm in heap if alarm[2] is not None]
 
 
-def stray_deadlines(hub):
+def stray_deadlines(main_node):
     """The actors that have settled, and yet have an alarm or a lease on some node."""
     subjects = []
-    for node in nodes_under(hub):
+    for node in nodes_under(main_node):
         for callback in alarms_of(node):
             function, args = callback, ()
             if isinstance(callback, partial):
                 function, args = callback.func, callback.args
             subjects += [*args, getattr(getattr(function, "__self__", None), "_cell", None)]
-        subjects += [proxy for link in node.outposts for proxy, _ in link._watchdog._deadlines]
+        subjects += [proxy for link in node.workers for proxy, _ in link._watchdog._deadlines]
         subjects += node.uplink._leases if node.uplink else ()
     return [str(one) for one in subjects if isinstance(one, Cell) and one.life.phase is SETTLED]
 

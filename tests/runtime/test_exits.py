@@ -20,7 +20,7 @@ from exeunt import (
     Shutdown,
     StartError,
 )
-from exeunt._runtime import turns
+from exeunt._runtime.lifecycle import turns
 from exeunt.events import ActorExited, DeadLetter
 from exeunt.testing import idle
 from tests.probe import (

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from exeunt._runtime.inspection.door import folder
-from exeunt._runtime.text import printable
+from exeunt._runtime.base.text import printable
+from exeunt._runtime.inspection.server import folder
 
 _PATIENCE = 15
 

@@ -21,18 +21,19 @@ from exeunt._placement.codec import Packed
 from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
-from exeunt._runtime import delivery, links, signals, spawning
-from exeunt._runtime.causes import Cause, log
-from exeunt._runtime.cell import Cell
-from exeunt._runtime.errors import ActorStopped
-from exeunt._runtime.events import DeadLetter
-from exeunt._runtime.handlers import FENCE, Handler, Message
-from exeunt._runtime.names import Route
-from exeunt._runtime.node import Node
-from exeunt._runtime.ref import Ref, Target
-from exeunt._runtime.reply import Failed
-from exeunt._runtime.requests import BEGUN, DEFERRED, QUEUED, Request
-from exeunt._runtime.text import show
+from exeunt._runtime.base.causes import Cause, log
+from exeunt._runtime.base.errors import ActorStopped
+from exeunt._runtime.base.text import show
+from exeunt._runtime.lifecycle import links, signals, spawning
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.events import DeadLetter
+from exeunt._runtime.lifecycle.names import Route
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.ref import Ref, Target
+from exeunt._runtime.messaging import delivery
+from exeunt._runtime.messaging.handlers import FENCE, Handler, Message
+from exeunt._runtime.messaging.reply import Failed
+from exeunt._runtime.messaging.requests import BEGUN, DEFERRED, QUEUED, Request
 
 Key: TypeAlias = tuple[str, int]
 
@@ -88,8 +89,8 @@ class Sealed:
 class Channel:
     """One end. It is used on the hub, except where noted."""
 
-    def __init__(self, hub: Node, limit: int) -> None:
-        self.hub = hub
+    def __init__(self, main_node: Node, limit: int) -> None:
+        self.main_node = main_node
         self.limit = limit
         self.packer = partial(codec.pack_message, limit)
         self.transport: Transport
@@ -141,7 +142,7 @@ class Channel:
 
     def forget(self, proxy: Proxy) -> None:
         if self.proxies.pop(proxy.key, None):
-            self.hub.known.pop(proxy.key, None)
+            self.main_node.known.pop(proxy.key, None)
 
     # Refs, and the lives of their actors.
 
@@ -162,9 +163,9 @@ class Channel:
 
     def meet(self, identity: Frame, ours: bool, state: Frame) -> Cell:
         key = identity[:2]
-        if known := self.hub.known.get(key):
+        if known := self.main_node.known.get(key):
             return known
-        proxy = self.proxies[key] = self.hub.known[key] = Proxy.of(self, Identity(*identity))
+        proxy = self.proxies[key] = self.main_node.known[key] = Proxy.of(self, Identity(*identity))
         if ours:  # it has settled here, and been forgotten
             late = Outcome(NO_PROC, Cause("had already ended"), None)
             proxy.follow(SETTLED, True, self._decode_outcome(state[2]) or late, False)
@@ -174,18 +175,18 @@ class Channel:
 
     def follow(self, cell: Cell) -> None:
         self.exported[cell] = None
-        self.hub.known[cell.key] = cell
+        self.main_node.known[cell.key] = cell
         cell.followers = [*(cell.followers or ()), self._report]
 
     def _unfollow(self, cell: Cell) -> None:
         self.exported.pop(cell, None)
         cell.followers = [f for f in cell.followers or () if f != self._report] or None
         if not isinstance(cell, Proxy) and (cell.life.phase is SETTLED or not cell.followers):
-            self.hub.known.pop(cell.key, None)
+            self.main_node.known.pop(cell.key, None)
 
     def _report(self, cell: Cell) -> None:
         """On the cell's own thread."""
-        self.hub.call(self._send_state, cell, _state_of(cell))
+        self.main_node.call(self._send_state, cell, _state_of(cell))
 
     def _send_state(self, cell: Cell, state: Frame) -> None:
         if cell in self.exported:
@@ -198,7 +199,7 @@ class Channel:
         return phase, has_started, packed and self.to_wire(packed), stuck
 
     def _decode_outcome(self, wire: Any) -> Outcome | None:
-        return Outcome(*self.from_wire(wire).load(self.hub)) if wire else None
+        return Outcome(*self.from_wire(wire).load(self.main_node)) if wire else None
 
     def on_state(self, key: Key, state: Frame) -> None:
         if proxy := self.proxies.get(key):
@@ -220,9 +221,9 @@ class Channel:
             self.transport.send(frame, proxy)
 
     def on_operation(self, key: Key, name: str, wire: Any) -> None:
-        loaded = self.from_wire(wire).load(self.hub)
+        loaded = self.from_wire(wire).load(self.main_node)
         args: Frame = tuple(arg._target if isinstance(arg, Ref) else arg for arg in loaded)
-        cell, operation = self.hub.known.get(key), _OPERATIONS[name]
+        cell, operation = self.main_node.known.get(key), _OPERATIONS[name]
         if operation is signals.receive:
             source, reason, cause, from_parent = args
             args = (signals.Signal(source, reason, cause, from_parent=from_parent),)
@@ -265,33 +266,33 @@ class Channel:
             self.transport.send(frame, proxy, message)
 
     def find_target(self, key: Any) -> Target | None:
-        return self.hub.known.get(key)
+        return self.main_node.known.get(key)
 
     def on_message(
         self, key: Any, name: str, args: Any, body: Any, serial: int, is_send: bool, promised: bool
     ) -> None:
-        hub, target = self.hub, self.find_target(key)
+        main_node, target = self.main_node, self.find_target(key)
         args = self.from_wire(body) if body else args
         request = None
         if serial:
             request = self.serving[serial] = Served(
-                target or Route(hub, "it", None), name, None, is_send
+                target or Route(main_node, "it", None), name, None, is_send
             )
             request.addressee = target
             request._waiters.append(partial(self._answered, serial, request))
         if isinstance(target, Cell):
-            handler = target.handlers.get(name) or (target.model.named(name) if name else FENCE)
-            if target.express == hub.thread and body is None and not is_send:
+            handler = target.handlers.get(name) or (target.interface.named(name) if name else FENCE)
+            if target.fast_thread == main_node.thread and body is None and not is_send:
                 target.enqueue((handler, args, None, request))
             else:
                 delivery.pass_on(target, (handler, args, None, request), promised)
         elif target is not None:
             target.admit((Handler(name), args, None, request), promised)
         else:
-            if hub.subscribers.active:
+            if main_node.subscribers.active:
                 message = (Handler(name), args, None, None)
-                _, args, kwargs = delivery.contents(Route(hub, "it", None), message)
-                hub.emit(DeadLetter(None, None, name, "dead", args, kwargs))
+                _, args, kwargs = delivery.contents(Route(main_node, "it", None), message)
+                main_node.emit(DeadLetter(None, None, name, "dead", args, kwargs))
             if request is not None:
                 delivery.fail(request, NO_PROC, Cause("it had already ended"))
 
@@ -302,10 +303,10 @@ class Channel:
             outcome = (
                 _DROPPED if request.was_dropped(outcome) else self._seal(outcome, request.name)
             )
-        if self.hub.thread == get_ident():
+        if self.main_node.thread == get_ident():
             self._send_reply(serial, outcome)
         else:
-            self.hub.post(self._send_reply, serial, outcome)
+            self.main_node.post(self._send_reply, serial, outcome)
 
     def _seal(self, outcome: object, name: str) -> Sealed:
         try:
@@ -330,7 +331,7 @@ class Channel:
             self.transport.send(("reply", serial, outcome, None, False))
         # A run of the same message is answered in batches. Any other turn may be long.
         cell: Any = request.target
-        mailbox = cell.mailbox if cell.node is self.hub else None
+        mailbox = cell.mailbox if cell.node is self.main_node else None
         if not (mailbox and mailbox[0][0].name == request.name):
             self.transport.flush()
 
@@ -346,7 +347,7 @@ class Channel:
             request._finish(Sealed(packed, failed))
         else:
             try:
-                value = packed.load(self.hub)
+                value = packed.load(self.main_node)
             except BaseException as error:
                 value, failed = error, True
             if not failed:
@@ -365,8 +366,8 @@ class Channel:
     def _withdraw(self, serial: int) -> None:
         if request := self.asked.pop(serial, None):
             self.send("withdraw", serial)
-            if isinstance(request.target, Proxy) and request.target.tally is not None:
-                request.target.tally.discount(request)
+            if isinstance(request.target, Proxy) and request.target.capacity is not None:
+                request.target.capacity.discount(request)
 
     def on_withdraw(self, serial: int) -> None:
         if request := self.serving.pop(serial, None):

@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any
 from exeunt._placement import script
 from exeunt._placement.script import Call
 from exeunt._rules.reasons import ExitReason, Failure, Panic, Shutdown
-from exeunt._runtime.errors import Ended
-from exeunt._runtime.names import Address
-from exeunt._runtime.placement import Parcel
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.text import show
+from exeunt._runtime.base.errors import Ended
+from exeunt._runtime.base.text import show
+from exeunt._runtime.lifecycle.names import Address
+from exeunt._runtime.lifecycle.placement import Parcel
+from exeunt._runtime.lifecycle.ref import Ref
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell
-    from exeunt._runtime.handlers import Message
-    from exeunt._runtime.node import Node
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.node import Node
+    from exeunt._runtime.messaging.handlers import Message
 
 SCALARS = frozenset({type(None), bool, float})
 _FEW, _SHORT, _SMALL = 4, 200, 2**64  # one such text is under any limit
@@ -46,15 +46,15 @@ class Packed(Parcel):
         self.data = data
         self.cells = cells
 
-    def load(self, hub: Node) -> Any:
-        token = _UNPACKING.set((hub, self.cells))
+    def load(self, main_node: Node) -> Any:
+        token = _UNPACKING.set((main_node, self.cells))
         try:
             return pickle.loads(self.data)
         finally:
             _UNPACKING.reset(token)
 
-    def open(self, hub: Node, message: Message) -> Message:
-        args, kwargs, carried = self.load(hub)
+    def open(self, main_node: Node, message: Message) -> Message:
+        args, kwargs, carried = self.load(main_node)
         return message[0].with_values(carried), args, kwargs, message[3]
 
 
@@ -200,8 +200,8 @@ def _load_ref(index: int, timeout: float | None) -> Ref[Any]:
 
 
 def _load_address(name: str, timeout: float | None) -> Address[Any]:
-    hub = _UNPACKING.get()[0]
-    return Address(hub.names.route(hub, name, None), timeout)
+    main_node = _UNPACKING.get()[0]
+    return Address(main_node.names.route(main_node, name, None), timeout)
 
 
 def _load_or(data: bytes | None, fallback: object) -> object:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from exeunt._runtime import alarms
-from exeunt._runtime.node import Node
+from exeunt._runtime.base import alarms
+from exeunt._runtime.lifecycle.node import Node
 
 _STEPS = 5
 _MOST_EXCUSED = 30.0  # seconds; or one that never stops sending might never run out of time
@@ -25,8 +25,8 @@ class Deadline:
     __slots__ = (
         "_alarm",
         "_expired",
-        "_hub",
         "_left",
+        "_main_node",
         "_most_waited",
         "_step",
         "_waited",
@@ -35,19 +35,19 @@ class Deadline:
 
     def __init__(
         self,
-        hub: Node,
+        main_node: Node,
         seconds: float,
         expired: Callable[[], object],
         waited: Callable[[], float] = float,
     ) -> None:
-        self._hub = hub
+        self._main_node = main_node
         self._step = seconds / _STEPS
         self._left = float(_STEPS)
         self._expired = expired
         self._waited = waited
         self._waited_before = waited()
         self._most_waited = self._waited_before + _MOST_EXCUSED
-        self._alarm = hub.alarms.after(self._step, self._count)
+        self._alarm = main_node.alarms.after(self._step, self._count)
 
     def cancel(self) -> None:
         """Safe on any thread."""
@@ -58,6 +58,6 @@ class Deadline:
         before, self._waited_before = self._waited_before, min(self._waited(), self._most_waited)
         self._left -= max(0, 1 - (self._waited_before - before) / self._step)
         if self._left > 0:
-            self._alarm = self._hub.alarms.after(self._step, self._count)
+            self._alarm = self._main_node.alarms.after(self._step, self._count)
         else:
             self._expired()

@@ -13,23 +13,25 @@ from exeunt._placement import codec, inheritance
 from exeunt._placement.backlog import Backlog, Frame
 from exeunt._placement.channel import Channel, Key, Transport
 from exeunt._placement.deadline import Deadline
+from exeunt._placement.heartbeat import Heartbeat
 from exeunt._placement.proxy import Proxy
-from exeunt._placement.vigil import Vigil
-from exeunt._placement.watchdog import Watchdog, Watched
+from exeunt._placement.watchdog import ProcessWatchdog, Watched
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
 from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason, Failure
-from exeunt._runtime import alarms, causes, delivery, signals, spawning
-from exeunt._runtime.causes import Cause, log
-from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.events import DeadLetter
-from exeunt._runtime.handlers import Kind, Message
-from exeunt._runtime.names import Hold
-from exeunt._runtime.node import Node
-from exeunt._runtime.ref import Target
-from exeunt._runtime.reply import Reply
-from exeunt._runtime.requests import QUEUED
-from exeunt._runtime.spec import Spec
-from exeunt._runtime.text import seconds
+from exeunt._runtime.base import alarms, causes
+from exeunt._runtime.base.causes import Cause, log
+from exeunt._runtime.base.text import seconds
+from exeunt._runtime.lifecycle import signals, spawning
+from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
+from exeunt._runtime.lifecycle.events import DeadLetter
+from exeunt._runtime.lifecycle.names import RestartBuffer
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.ref import Target
+from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.messaging import delivery
+from exeunt._runtime.messaging.handlers import HandlerTable, Message
+from exeunt._runtime.messaging.reply import Reply
+from exeunt._runtime.messaging.requests import QUEUED
 
 _EXIT_GRACE = 2.0  # for a worker that has no actor left
 _LOOK_EVERY = 0.005
@@ -55,15 +57,15 @@ class Placed(Proxy):
     channel: Downlink
 
     def __init__(
-        self, channel: Downlink, spec: Spec[Any], parent: Cell | None, ward: Ward | None
+        self, channel: Downlink, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> None:
-        super().__init__(channel, spec, parent, ward)
+        super().__init__(channel, spec, parent, record)
         self.announces = True
         self._early = []
 
     @staticmethod
-    def model_of(spec: Spec[Any]) -> Kind:
-        kind: Kind = spec._kind.cls._exeunt_cell.model_of(spec)
+    def interface_of(spec: Spec[Any]) -> HandlerTable:
+        kind: HandlerTable = spec._table.cls._exeunt_cell.interface_of(spec)
         return kind
 
     def begin(self) -> None:
@@ -100,17 +102,17 @@ class Placed(Proxy):
 class Downlink(Channel):
     """Keeps a proxy of every actor in the worker, so that each is accounted for if it is lost."""
 
-    def __init__(self, hub: Node, limit: int, start: Callable[[Downlink], Worker]) -> None:
-        super().__init__(hub, limit)
+    def __init__(self, main_node: Node, limit: int, start: Callable[[Downlink], Worker]) -> None:
+        super().__init__(main_node, limit)
         self.backlog = Backlog(self._take_back)
         self._start = start
         self._root: Placed
         self._worker: Worker | None = None
-        self._watchdog: Watchdog | None = None
-        self._vigil: Vigil | None = None
+        self._watchdog: ProcessWatchdog | None = None
+        self._heartbeat: Heartbeat | None = None
         self._population: dict[Proxy, None] = {}
-        self._holds: dict[str, Hold] = {}
-        self._sweep_holds_at = _SMALLEST_SWEEP
+        self._buffers: dict[str, RestartBuffer] = {}
+        self._sweep_buffers_at = _SMALLEST_SWEEP
         self._ending: tuple[ExitReason, Cause] | None = None  # if this end has decided it
         self._exit_alarm: alarms.Alarm | None = None
         self._overdue: Deadline | None = None
@@ -120,17 +122,24 @@ class Downlink(Channel):
         self.surveyed_at = 0.0
 
     def launch(self, root: Placed, spec: Spec[Any]) -> None:
-        hub = self.hub
-        self._root = self.proxies[root.key] = hub.known[root.key] = root
+        main_node = self.main_node
+        self._root = self.proxies[root.key] = main_node.known[root.key] = root
         self._population[root] = None
         try:
             spec = Spec(
-                spec._kind, spec._args, spec._kwargs, replace(spec._settings, placement=None)
+                spec._table, spec._args, spec._kwargs, replace(spec._settings, placement=None)
             )
             values = {
-                var: value for var, value in hub.actor_context.items() if var in hub.propagate
+                var: value
+                for var, value in main_node.actor_context.items()
+                if var in main_node.propagate
             }
-            setting = (hub.propagate, values, hub.tracer, hub.lookout is not None)
+            setting = (
+                main_node.propagate,
+                values,
+                main_node.tracer,
+                main_node.loop_watchdog is not None,
+            )
             cargo = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
             heritage = inheritance.gather()
             self.transport = self._worker = worker = self._start(self)
@@ -139,17 +148,17 @@ class Downlink(Channel):
             self._close(panic, causes.of_panic(panic, "its placement"))
             self._let_go()
             return
-        self._watchdog = Watchdog(worker, root, self._population, self.kill)
+        self._watchdog = ProcessWatchdog(worker, root, self._population, self.kill)
         ping = partial(self.send, "ping")
-        self._vigil = Vigil(hub, self._population, ping, self._give_up)
-        hub.outposts[self] = None
+        self._heartbeat = Heartbeat(main_node, self._population, ping, self._give_up)
+        main_node.workers[self] = None
         self.send("prepare", heritage)
-        hub.subscribers.on_wanted[self._want_dead_letters] = None
-        if hub.subscribers.wanted:
+        main_node.subscribers.on_wanted[self._want_dead_letters] = None
+        if main_node.subscribers.wanted:
             self._want_dead_letters()
-        for holder in hub.names.holders.values():
+        for holder in main_node.names.holders.values():
             self._send_name(holder)
-        hub.names.followers.append(self._send_name)
+        main_node.names.followers.append(self._send_name)
         parent = self.introduce(root.parent) if root.parent else None
         self.send("boot", root.key, parent, self.to_wire(cargo))
 
@@ -168,7 +177,7 @@ class Downlink(Channel):
     def end_worker(self) -> None:
         """Kill the process. If that cannot be seen to have worked, its actors are stuck."""
         if self._overdue is None and self._worker is not None and not self.closed:
-            self._overdue = Deadline(self.hub, self._worker.kill_timeout, self._leave_stuck)
+            self._overdue = Deadline(self.main_node, self._worker.kill_timeout, self._leave_stuck)
             self._worker.kill()
 
     def end_broken(self, what: str) -> None:
@@ -186,23 +195,27 @@ class Downlink(Channel):
             self.send("hurry")  # its callers there must not wait for other actors' turns
 
     def expect_settling(self, proxy: Proxy) -> None:
-        if self._vigil is not None and not self.closed:
-            self._vigil.keep(proxy)
+        if self._heartbeat is not None and not self.closed:
+            self._heartbeat.keep(proxy)
 
     def has_settled(self, proxy: Proxy) -> bool:
         self._population.pop(proxy, None)
         if self._population or not proxy.announces:
             return super().has_settled(proxy)
         if self._exit_alarm is None:
-            self._dismiss_by = self.hub.loop.time() + proxy.grace
+            self._dismiss_by = self.main_node.loop.time() + proxy.grace
             self.send("farewell")
             self.transport.flush()
             self._dismiss()
         return False
 
     def find_target(self, key: Any) -> Target | None:
-        hub = self.hub
-        return hub.names.route(hub, key, None) if isinstance(key, str) else hub.known.get(key)
+        main_node = self.main_node
+        return (
+            main_node.names.route(main_node, key, None)
+            if isinstance(key, str)
+            else main_node.known.get(key)
+        )
 
     def on_state(self, key: Key, state: Frame) -> None:
         # What is stuck in a worker is about to be ended with it.
@@ -219,23 +232,25 @@ class Downlink(Channel):
 
     def on_adopted(self, key: Key) -> None:
         if proxy := self.proxies.get(key):
-            self.hub.root.adopt(proxy)
+            self.main_node.root.adopt(proxy)
 
     def on_hold(self, key: Key) -> None:
         if proxy := self.proxies.get(key):
-            if len(self._holds) >= self._sweep_holds_at:
-                held = self.hub.names.holds
-                self._holds = {n: hold for n, hold in self._holds.items() if held.get(n) is hold}
-                self._sweep_holds_at = max(_SMALLEST_SWEEP, 2 * len(self._holds))
-            self._holds[proxy.settings.name or ""] = self.hub.names.hold_for(proxy)
+            if len(self._buffers) >= self._sweep_buffers_at:
+                held = self.main_node.names.buffers
+                self._buffers = {
+                    n: buffer for n, buffer in self._buffers.items() if held.get(n) is buffer
+                }
+                self._sweep_buffers_at = max(_SMALLEST_SWEEP, 2 * len(self._buffers))
+            self._buffers[proxy.settings.name or ""] = self.main_node.names.buffer_for(proxy)
 
     def on_give_up(self, name: str) -> None:
-        if hold := self._holds.pop(name, None):
-            hold.give_up()
+        if buffer := self._buffers.pop(name, None):
+            buffer.give_up()
 
     def on_pass_up(self, name: str) -> None:
-        if hold := self._holds.pop(name, None):
-            self._pass_up(hold)
+        if buffer := self._buffers.pop(name, None):
+            self._pass_up(buffer)
 
     def on_lease(self, key: Key, timeout: float, why: str) -> None:
         if self._watchdog is not None and (proxy := self.proxies.get(key)):
@@ -258,7 +273,7 @@ class Downlink(Channel):
         """The worker is releasing what it can, and will then exit."""
         self._ending = self._ending or (Failure(what), Cause("lost: {}", what))
         alarms.cancel(self._exit_alarm)
-        self._exit_alarm = self.hub.alarms.after(_EXIT_GRACE, self.end_worker)
+        self._exit_alarm = self.main_node.alarms.after(_EXIT_GRACE, self.end_worker)
 
     def on_farewell(self) -> None:
         self._has_read_all = True
@@ -275,28 +290,28 @@ class Downlink(Channel):
         self.survey, self.surveyed_at = survey, monotonic()
 
     def on_telemetry(self, report: tuple[Any, ...]) -> None:
-        if self.hub.tracer is not None:
-            self.hub.tracer.receive(report)
+        if self.main_node.tracer is not None:
+            self.main_node.tracer.receive(report)
 
     def on_pong(self) -> None:
-        if self._vigil is not None:
-            self._vigil.answered()
+        if self._heartbeat is not None:
+            self._heartbeat.answered()
 
     def on_stuck(self, text: str) -> None:
         self.kill(Cause("{}", text))
 
     def on_event(self, wire: Any) -> None:
         packed = self.from_wire(wire)
-        if not self.hub.subscribers.active:
+        if not self.main_node.subscribers.active:
             return
-        if isinstance(event := packed.load(self.hub), str):
+        if isinstance(event := packed.load(self.main_node), str):
             log.warning("An event could not leave its process: %s. Give it plain data.", event)
         else:
-            self.hub.emit(event)
+            self.main_node.emit(event)
 
     def on_dead_letter(self, key: Key, method: str, why: Any, args: tuple[Any, ...]) -> None:
-        if cell := self.hub.known.get(key):
-            self.hub.emit(DeadLetter(cell.ref, cell.settings.name, method, why, args, {}))
+        if cell := self.main_node.known.get(key):
+            self.main_node.emit(DeadLetter(cell.ref, cell.settings.name, method, why, args, {}))
 
     def on_log(self, fields: dict[str, Any]) -> None:
         logger = logging.getLogger(fields["name"])
@@ -306,11 +321,13 @@ class Downlink(Channel):
     def on_system(self, serial: int, method: str, wire: Any) -> None:
         """An actor in the worker has called `spawn` or `shutdown` on its system."""
         try:
-            reply = getattr(self.hub.system, method)(*self.from_wire(wire).load(self.hub))
+            reply = getattr(self.main_node.system, method)(
+                *self.from_wire(wire).load(self.main_node)
+            )
         except Exception as error:
-            reply = Reply(self.hub)
+            reply = Reply(self.main_node)
             reply._fail(error)
-        reply._join(partial(self.hub.call, self._system_answered, serial, method, reply))
+        reply._join(partial(self.main_node.call, self._system_answered, serial, method, reply))
 
     def _system_answered(self, serial: int, method: str, reply: Reply[Any]) -> None:
         sealed = self._seal(reply._outcome[0], method)
@@ -320,17 +337,17 @@ class Downlink(Channel):
         """No actor is left. But the worker must still account for the messages that were on their
         way, and an answer that an actor has forwarded must still come this way.
         """
-        hub = self.hub
+        main_node = self.main_node
         alarms.cancel(self._exit_alarm)
-        if (self.asked or not self._has_read_all) and hub.loop.time() < self._dismiss_by:
-            self._exit_alarm = hub.alarms.after(_LOOK_EVERY, self._dismiss)
+        if (self.asked or not self._has_read_all) and main_node.loop.time() < self._dismiss_by:
+            self._exit_alarm = main_node.alarms.after(_LOOK_EVERY, self._dismiss)
         elif self._worker is not None:
-            self._exit_alarm = hub.alarms.after(_EXIT_GRACE, self.end_worker)
+            self._exit_alarm = main_node.alarms.after(_EXIT_GRACE, self.end_worker)
             self._worker.dismiss()
 
     def _want_dead_letters(self) -> None:
         """Safe on any thread."""
-        self.hub.call(self.send, "subscribed")
+        self.main_node.call(self.send, "subscribed")
 
     def _take_back(self, frame: Frame, proxy: Proxy, message: Message, why: delivery.Why) -> None:
         if (request := message[3]) is not None:
@@ -358,23 +375,23 @@ class Downlink(Channel):
                 self.forget(proxy)
                 proxy.let_go()
 
-    def _pass_up(self, hold: Hold) -> None:
-        if self._root.ward is not None:
-            self._root.ward.keep(hold)
+    def _pass_up(self, buffer: RestartBuffer) -> None:
+        if self._root.record is not None:
+            self._root.record.keep(buffer)
         else:
-            hold.give_up()
+            buffer.give_up()
 
     def _close(self, reason: ExitReason, cause: Cause) -> None:
         if self.closed:
             return
         self.close(clean=not self._population)
-        if self._vigil is not None and self._watchdog is not None:
-            self._vigil.end()
+        if self._heartbeat is not None and self._watchdog is not None:
+            self._heartbeat.end()
             self._watchdog.close()
         self.backlog.clear()
-        self.hub.subscribers.on_wanted.pop(self._want_dead_letters, None)
-        self.hub.outposts.pop(self, None)
-        names = self.hub.names
+        self.main_node.subscribers.on_wanted.pop(self._want_dead_letters, None)
+        self.main_node.workers.pop(self, None)
+        names = self.main_node.names
         if self._send_name in names.followers:
             names.followers.remove(self._send_name)
         alarms.cancel(self._exit_alarm)
@@ -387,15 +404,15 @@ class Downlink(Channel):
                 and not proxy.dead
             ):
                 self.on_hold(proxy.key)
-        for hold in self._holds.values():
-            self._pass_up(hold)
+        for buffer in self._buffers.values():
+            self._pass_up(buffer)
 
         asked, self.asked = self.asked, {}
         for request in asked.values():
             request.withdraw = None
             target = request.target
             if isinstance(target, Proxy) and target.life.phase < PUBLISHED:
-                target.owe(request)
+                target.add_pending(request)
             else:  # its actor had forwarded it, and then ended
                 delivery.fail(request, NO_CONNECTION, Cause("its process has ended"))
         # Together, so that no one who hears of one finds another of them still alive.
@@ -410,11 +427,11 @@ class Downlink(Channel):
 
 
 def place(
-    hub: Node,
+    main_node: Node,
     spec: Spec[Any],
     parent: Cell | None,
-    ward: Ward | None,
+    record: ChildRecord | None,
     limit: int,
     start: Callable[[Downlink], Worker],
 ) -> Cell:
-    return Placed(Downlink(hub, limit, start), spec, parent, ward)
+    return Placed(Downlink(main_node, limit, start), spec, parent, record)

@@ -23,12 +23,12 @@ from typing import TYPE_CHECKING
 
 from exeunt._forks import catching, let_go_in_forks
 from exeunt._placement.shared import LISTENING, PARDONS, Shared
-from exeunt._runtime import alarms
+from exeunt._runtime.base import alarms
 
 if TYPE_CHECKING:
     from exeunt._placement.uplink import Uplink
-    from exeunt._runtime.guarded import Guarded
-    from exeunt._runtime.node import Node
+    from exeunt._runtime.base.guarded import Guarded
+    from exeunt._runtime.lifecycle.node import Node
 
 _INTERRUPT = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGUSR2
 _ENDING = (signal.SIGTERM, signal.SIGINT)
@@ -53,13 +53,13 @@ class InHost:
 
     def __init__(
         self,
-        hub: Node,
+        main_node: Node,
         process: Guarded,
         shared: Shared,
         reports: socket.socket,
         end: Callable[[int], object],
     ) -> None:
-        self._hub = hub
+        self._main_node = main_node
         self._process = process
         self._shared = shared
         self._reports = reports
@@ -67,7 +67,7 @@ class InHost:
         self._alarm: alarms.Alarm | None = None  # while a signal is being judged
         self._heard: set[int] = set()  # the reports since it came
         reports.setblocking(False)
-        hub.loop.add_reader(reports.fileno(), self._read)
+        main_node.loop.add_reader(reports.fileno(), self._read)
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
         if self._shared.counts[LISTENING]:  # before that, the signal would end it
@@ -81,7 +81,7 @@ class InHost:
 
     def _stop_reading(self) -> None:
         if self._reports.fileno() >= 0:
-            self._hub.loop.remove_reader(self._reports.fileno())
+            self._main_node.loop.remove_reader(self._reports.fileno())
             self._reports.close()
 
     def _read(self) -> None:
@@ -96,20 +96,20 @@ class InHost:
         for report in numbers:
             number = report - _PAUSED if report - _PAUSED in _ENDING else report
             if number in _ENDING and self._alarm is None:
-                self._heard, since = {report}, self._hub.loop.time() - _TOGETHER
+                self._heard, since = {report}, self._main_node.loop.time() - _TOGETHER
                 self._process.signal(_INTERRUPT)  # which has it say whether it has a handler
                 self._judge(number, since, _LOOKS)
             self._heard.add(report)
 
     def _judge(self, number: int, since: float, looks: int) -> None:
-        self._alarm, hub = None, self._hub
+        self._alarm, main_node = None, self._main_node
         if number + _HANDLED in self._heard and number + _PAUSED not in self._heard:
             return
-        if hub.root.closing or self._process.signalled.get(number, -inf) >= since:
+        if main_node.root.closing or self._process.signalled.get(number, -inf) >= since:
             self._shared.counts[PARDONS] += 1
         elif looks:
             again = partial(self._judge, number, since, looks - 1)
-            self._alarm = hub.alarms.after(_LOOK_EVERY, again)
+            self._alarm = main_node.alarms.after(_LOOK_EVERY, again)
         else:
             self._end(number)
 

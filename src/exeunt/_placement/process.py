@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, final
 
 from exeunt._rules.checks import check_count
-from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.guarded import require_posix
-from exeunt._runtime.node import Node
-from exeunt._runtime.placement import Packer, Placement
-from exeunt._runtime.spec import Spec
+from exeunt._runtime.base.guarded import require_posix
+from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.placement import Packer, Placement
+from exeunt._runtime.lifecycle.spec import Spec
 
 MAX_MESSAGE_SIZE = 256 * 2**20
 
@@ -45,12 +45,14 @@ class OnProcess(Placement):
         importlib.import_module("exeunt._placement.downlink")
         importlib.import_module("exeunt._placement.worker")
 
-    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+    def _place(
+        self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
+    ) -> Cell:
         # Not at the top, since they load cloudpickle and `import exeunt` must not.
         from exeunt._placement.downlink import place
         from exeunt._placement.worker import WorkerProcess
 
-        return place(hub, spec, parent, ward, self.max_message_size, WorkerProcess)
+        return place(main_node, spec, parent, record, self.max_message_size, WorkerProcess)
 
     def _packer(self) -> Packer:
         return packer(self.max_message_size)

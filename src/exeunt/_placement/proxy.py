@@ -12,20 +12,22 @@ from functools import cache, partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from exeunt._placement.tally import Tally
+from exeunt._placement.capacity import RemoteCapacity
 from exeunt._rules.lifecycle import EXITING, PUBLISHED, RELEASING, RUNNING, SETTLED, STOPPING, Life
 from exeunt._rules.reasons import NO_PROC, ExitReason, Panic
-from exeunt._runtime import causes, delivery, exits, links, signals, spawning
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.cell import Args, Cell, Ward
-from exeunt._runtime.errors import ActorStopped
-from exeunt._runtime.handlers import FENCE, Kind
-from exeunt._runtime.requests import BEGUN, QUEUED, Request
-from exeunt._runtime.spec import Settings, Spec
+from exeunt._runtime.base import causes
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.errors import ActorStopped
+from exeunt._runtime.lifecycle import exits, links, signals, spawning
+from exeunt._runtime.lifecycle.cell import Args, Cell, ChildRecord
+from exeunt._runtime.lifecycle.spec import Settings, Spec
+from exeunt._runtime.messaging import delivery
+from exeunt._runtime.messaging.handlers import FENCE, HandlerTable
+from exeunt._runtime.messaging.requests import BEGUN, QUEUED, Request
 
 if TYPE_CHECKING:
     from exeunt._placement.channel import Channel
-    from exeunt._runtime.handlers import Message
+    from exeunt._runtime.messaging.handlers import Message
 
 
 class Identity(NamedTuple):
@@ -34,7 +36,7 @@ class Identity(NamedTuple):
     origin: str
     number: int
     class_name: str
-    model_name: str
+    interface_name: str
     handlers: tuple[str, ...]
     ask_timeout: float | None
     name: str | None
@@ -49,9 +51,9 @@ class Identity(NamedTuple):
         return Identity(
             cell.origin,
             cell.number,
-            cell.kind.cls.__name__,
+            cell.table.cls.__name__,
             cell.class_name,
-            cell.model.handler_names(),
+            cell.interface.handler_names(),
             cell.ask_timeout,
             settings.name,
             settings.shutdown_timeout,
@@ -68,25 +70,25 @@ class Outcome(NamedTuple):
 
 
 class Proxy(Cell):
-    __slots__ = ("_early", "_patience", "_unsent", "announces", "channel", "logs", "tally")
+    __slots__ = ("_early", "_patience", "_unsent", "announces", "capacity", "channel", "logs")
 
     def __init__(
-        self, channel: Channel, spec: Spec[Any], parent: Cell | None, ward: Ward | None
+        self, channel: Channel, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> None:
-        super().__init__(channel.hub, spec, parent, ward)
+        super().__init__(channel.main_node, spec, parent, record)
         self.channel = channel
         self.logs = self.announces = False
         self._patience: float | None = None  # if its class does not tell
-        self.mailbox, self.express, self.busy = None, 0, True  # it never has a step of its own
+        self.mailbox, self.fast_thread, self.busy = None, 0, True  # it never has a step of its own
         self.packer = channel.packer
         self._early: list[Callable[[], object]] | None = None  # while there is no process yet
         self._unsent: list[Message] | None = None  # taken back, to be dropped at the death point
         refuses = self.settings.overflow == "refuse" and self.settings.mailbox
-        self.tally = Tally(refuses) if refuses else None
+        self.capacity = RemoteCapacity(refuses) if refuses else None
         # It can be neither published nor settled until the real one has been.
-        belongings = self.need_belongings()
-        belongings.awaited.add(channel)
-        belongings.running.add(channel)
+        cleanup = self.need_cleanup()
+        cleanup.awaited.add(channel)
+        cleanup.running.add(channel)
 
     @staticmethod
     def of(channel: Channel, identity: Identity) -> Proxy:
@@ -100,8 +102,10 @@ class Proxy(Cell):
         )
         proxy = Proxy(channel, Spec(kind, (), {}, settings), None, None)
         proxy.origin, proxy.number = identity.origin, identity.number
-        proxy.model = _likeness(identity.model_name, identity.handlers, identity.ask_timeout)
-        proxy.handlers = proxy.model.handlers
+        proxy.interface = _likeness(
+            identity.interface_name, identity.handlers, identity.ask_timeout
+        )
+        proxy.handlers = proxy.interface.handlers
         proxy._patience = identity.patience
         return proxy
 
@@ -130,11 +134,11 @@ class Proxy(Cell):
             return True
         if message[3] is not None:
             message[3].target = self
-        if self.tally is not None and message[0] is not FENCE:
-            if self.tally.is_full() and message[3] is None and not promised:
+        if self.capacity is not None and message[0] is not FENCE:
+            if self.capacity.is_full() and message[3] is None and not promised:
                 self.discard(message, "full")
                 return False
-            fence = self.tally.count(self, message[3])
+            fence = self.capacity.count(self, message[3])
             self.channel.send_message(self.key, self, (FENCE, (), None, fence), True)
             promised = True  # `tell` is about to return True
         self.channel.send_message((self.origin, self.number), self, message, promised)
@@ -162,14 +166,14 @@ class Proxy(Cell):
     def fail_unbegun(self, request: Request) -> None:
         """Fail a request as the death point does."""
         if not self.dead or self._hears_of_link_first(request):
-            self.owe(request)
+            self.add_pending(request)
         else:
-            delivery.fail(request, self.life.reason or NO_PROC, causes.story(self))
+            delivery.fail(request, self.life.reason or NO_PROC, causes.cause_chain(self))
 
     def fail(self, request: Request, error: BaseException) -> None:
         if isinstance(error, ActorStopped) and self._hears_of_link_first(request):
             request.stage = BEGUN if error.may_have_run else QUEUED
-            self.owe(request)
+            self.add_pending(request)
         else:
             request._fail(error)
 
@@ -178,8 +182,8 @@ class Proxy(Cell):
         linked = self.edges is not None and request.caller in self.edges.links
         return linked and self.life.phase is RELEASING
 
-    def limit(self) -> Tally | None:
-        return self.tally
+    def limit(self) -> RemoteCapacity | None:
+        return self.capacity
 
     def do(self, operation: Callable[[Cell, *Args], object], *args: *Args) -> None:
         if self.node.thread == get_ident():
@@ -229,16 +233,16 @@ class Proxy(Cell):
             return
         if self.life.phase is SETTLED:
             return
-        belongings = self.need_belongings()
+        cleanup = self.need_cleanup()
         self.cleanup_failure = self.cleanup_failure or outcome.cleanup_failure
         self.end(outcome.reason, outcome.cause)
         if phase >= PUBLISHED:
-            belongings.awaited.clear()
+            cleanup.awaited.clear()
         if phase == SETTLED and self.channel.has_settled(self):
-            belongings.running.clear()
-        belongings.overdue.clear()
+            cleanup.running.clear()
+        cleanup.overdue.clear()
         if stuck:
-            belongings.overdue[self.channel] = "another process"
+            cleanup.overdue[self.channel] = "another process"
         exits.proceed(self)
 
     def end(self, reason: ExitReason, cause: Cause | None) -> None:
@@ -251,16 +255,16 @@ class Proxy(Cell):
     def leave_stuck(self, what: str) -> None:
         """The channel has closed, but the process may still be there. `let_go` ends that."""
         self.logs = self.announces and self.life.phase is RELEASING
-        self.need_belongings().report_stuck(self.channel, "its process", what)
+        self.need_cleanup().report_stuck(self.channel, "its process", what)
 
     def let_go(self) -> None:
         """The channel has closed, so nothing more will be heard, and nothing is left over there."""
         if self.life.phase is RELEASING:
             self.logs = self.announces
-        if self.belongings is not None:
-            self.belongings.awaited.clear()
-            self.belongings.overdue.clear()
-            self.belongings.gone(self.channel)
+        if self.cleanup is not None:
+            self.cleanup.awaited.clear()
+            self.cleanup.overdue.clear()
+            self.cleanup.gone(self.channel)
 
 
 def outcome_of(cell: Cell) -> Outcome | None:
@@ -270,7 +274,7 @@ def outcome_of(cell: Cell) -> Outcome | None:
 
 
 @cache
-def _likeness(name: str, handlers: tuple[str, ...], ask_timeout: float | None) -> Kind:
+def _likeness(name: str, handlers: tuple[str, ...], ask_timeout: float | None) -> HandlerTable:
     """A class that takes the same messages as one that may not even be importable here."""
     members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, print)}
-    return Kind.of(type(name, (), members))
+    return HandlerTable.of(type(name, (), members))

@@ -20,13 +20,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from exeunt._placement.shared import CONTROLS, LENGTH, READING, WAITED, WRITTEN, Shared
-from exeunt._runtime.interrupts import waits_for_actor_code
+from exeunt._runtime.base.interrupts import waits_for_actor_code
 
 if TYPE_CHECKING:
     from exeunt._placement.backlog import Backlog, Frame
     from exeunt._placement.channel import Channel
     from exeunt._placement.proxy import Proxy
-    from exeunt._runtime.handlers import Message
+    from exeunt._runtime.messaging.handlers import Message
 
 _HEADER = 8
 _CHUNK = 1 << 18
@@ -57,7 +57,7 @@ class Stream:
         self._counts = shared.counts
         self._channel = channel
         self._on_eof = on_eof
-        self._loop = channel.hub.loop
+        self._loop = channel.main_node.loop
         self._chunk = memoryview(bytearray(_CHUNK))
         self._unread = bytearray()
         self._received = 0
@@ -88,7 +88,7 @@ class Stream:
 
     def _readable(self) -> None:
         self._read()
-        self._channel.hub.scheduler.hurry()
+        self._channel.main_node.scheduler.hurry()
 
     def _read(self) -> bool:
         """Returns whether there was anything."""
@@ -175,7 +175,7 @@ class HostStream(Stream):
             self._quiet = False
             self.flush()
         elif len(backlog.entries) == 1:
-            self._channel.hub.post(self._end_batch)
+            self._channel.main_node.post(self._end_batch)
 
     def flush(self, *, wait: bool = False) -> None:
         if self._writing or self._full or self.closed:
@@ -263,7 +263,7 @@ class WorkerStream(Stream):
     def excuse(self, seconds: float) -> None:
         """This long has been spent waiting for the host."""
         self._counts[WAITED] += int(seconds * 1e6)
-        self._channel.hub.deadlines.excused += seconds
+        self._channel.main_node.deadlines.excused += seconds
 
     def _readable(self) -> None:
         """A signal may lie behind messages that the socket had no room for. Read up to it before
@@ -274,7 +274,7 @@ class WorkerStream(Stream):
             while self._controls < controls and not (self.closed or self._channel.broken):
                 if not self._read() and not self._poll(select.POLLIN):
                     break  # the host is busy
-        self._channel.hub.scheduler.hurry()
+        self._channel.main_node.scheduler.hurry()
 
     def _deliver(self, frames: list[Frame]) -> None:
         for frame in frames:
@@ -297,12 +297,12 @@ class WorkerStream(Stream):
                         self._flush_wanted = False
                         self._write_batch()
             except BaseException:
-                self._channel.hub.post(self._end_batch)
+                self._channel.main_node.post(self._end_batch)
                 raise
             finally:
                 self._writing = False
         if was_empty and counts[LENGTH]:
-            self._channel.hub.post(self._end_batch)
+            self._channel.main_node.post(self._end_batch)
             if not self._waiting.is_set():
                 self._call_nudger()
         if queue:

@@ -9,20 +9,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
 
-from exeunt._placement.bell import BellLoop
-from exeunt._placement.vigil import Vigil
+from exeunt._placement.fast_wake import FastWakeLoop
+from exeunt._placement.heartbeat import Heartbeat
 from exeunt._rules.lifecycle import PUBLISHED
-from exeunt._runtime import alarms, exits, signals
-from exeunt._runtime.causes import Cause, log
-from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.errors import ActorStuck
-from exeunt._runtime.events import Stuck
-from exeunt._runtime.host import end_untracked, keep_from_forks, serve_until
-from exeunt._runtime.node import Node
-from exeunt._runtime.placement import Placement
-from exeunt._runtime.requests import Request
-from exeunt._runtime.spec import Spec
-from exeunt._runtime.text import printable, thread_stack
+from exeunt._runtime.api.host import end_untracked, keep_from_forks, serve_until
+from exeunt._runtime.base import alarms
+from exeunt._runtime.base.causes import Cause, log
+from exeunt._runtime.base.errors import ActorStuck
+from exeunt._runtime.base.text import printable, thread_stack
+from exeunt._runtime.lifecycle import exits, signals
+from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
+from exeunt._runtime.lifecycle.events import Stuck
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.placement import Placement
+from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.messaging.requests import Request
 
 _PING_TIMEOUT = 0.1
 
@@ -35,31 +36,40 @@ class OnThread(Placement):
     Python cannot kill a thread: one that stays blocked is reported as stuck.
     """
 
-    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
-        warden = ThreadWarden(hub, spec._settings.name or spec._kind.cls.__name__)
+    def _place(
+        self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
+    ) -> Cell:
+        watchdog = ThreadWatchdog(main_node, spec._settings.name or spec._table.cls.__name__)
         try:
-            cell: Cell = spec._kind.cls._exeunt_cell(warden.node, spec, parent, ward)
+            cell: Cell = spec._table.cls._exeunt_cell(watchdog.node, spec, parent, record)
         except BaseException:
-            warden.dismiss()
+            watchdog.dismiss()
             raise
         return cell
 
 
-class ThreadWarden:
+class ThreadWatchdog:
     """Runs the thread, and keeps its deadlines on the hub."""
 
-    def __init__(self, hub: Node, name: str) -> None:
-        self._hub = hub
+    def __init__(self, main_node: Node, name: str) -> None:
+        self._main_node = main_node
         self._cells: dict[Cell, None] = {}
         self._last: Cell | None = None
         self._serving = True
         self._leases: dict[Cell, list[Cause]] = {}  # the thread's own, which the hub lags behind
         self._lease_alarms: dict[Cell, alarms.Alarm] = {}
-        context = hub.actor_context.copy()
-        loop = keep_from_forks(BellLoop() if os.name == "posix" else asyncio.new_event_loop())
-        self.node = Node(hub.system, context, hub.propagate, hub.subscribers, hub=hub, loop=loop)
-        self.node.warden = self
-        self._vigil = Vigil(hub, self._cells, self._ping, self._give_up_on_thread)
+        context = main_node.actor_context.copy()
+        loop = keep_from_forks(FastWakeLoop() if os.name == "posix" else asyncio.new_event_loop())
+        self.node = Node(
+            main_node.system,
+            context,
+            main_node.propagate,
+            main_node.subscribers,
+            main_node=main_node,
+            loop=loop,
+        )
+        self.node.watchdog = self
+        self._heartbeat = Heartbeat(main_node, self._cells, self._ping, self._give_up_on_thread)
         # A daemon, so that a blocked handler cannot keep the program alive.
         self._thread = threading.Thread(target=self._serve, name=f"exeunt {name}", daemon=True)
         try:
@@ -75,17 +85,17 @@ class ThreadWarden:
 
     def lease(self, cell: Cell, timeout: float, why: Cause) -> None:
         self._leases[cell] = lease = [why]  # a new object, by which this lease is known
-        self._hub.post(self._set_lease, cell, timeout + cell.grace, lease)
+        self._main_node.post(self._set_lease, cell, timeout + cell.grace, lease)
 
     def end_lease(self, cell: Cell) -> None:
         del self._leases[cell]
-        self._hub.post(self._drop_lease, cell)
+        self._main_node.post(self._drop_lease, cell)
 
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
-        self._hub.call(self._expect_exit, cell, why)
+        self._main_node.call(self._expect_exit, cell, why)
 
-    def keep_vigil(self, cell: Cell) -> None:
-        self._hub.call(self._vigil.keep, cell)
+    def expect_end(self, cell: Cell) -> None:
+        self._main_node.call(self._heartbeat.keep, cell)
 
     def lets_settle(self, cell: Cell) -> bool:
         self._cells.pop(cell, None)
@@ -111,24 +121,24 @@ class ThreadWarden:
         end_untracked(node.loop)
         node.close()
         node.loop.close()
-        self._hub.post(self._ended)
+        self._main_node.post(self._ended)
 
     def _ended(self) -> None:
         if self._thread is not threading.current_thread():
             self._thread.join()
-        self._vigil.end()
+        self._heartbeat.end()
         if self._last is not None:
             exits.settle(self._last)
 
     # On the hub.
 
     def _ping(self) -> None:
-        self.node.call_urgently(self._hub.call_urgently, self._vigil.answered)
+        self.node.call_urgently(self._main_node.call_urgently, self._heartbeat.answered)
 
     def _set_lease(self, cell: Cell, seconds: float, lease: list[Cause]) -> None:
         self._drop_lease(cell)
         expired = partial(self._lease_over, cell, lease)
-        self._lease_alarms[cell] = self._hub.alarms.after(seconds, expired)
+        self._lease_alarms[cell] = self._main_node.alarms.after(seconds, expired)
 
     def _drop_lease(self, cell: Cell) -> None:
         alarms.cancel(self._lease_alarms.pop(cell, None))
@@ -138,7 +148,7 @@ class ThreadWarden:
             self._overdue(cell, *lease)
 
     def _expect_exit(self, cell: Cell, why: Cause | None) -> None:
-        alarm = self._hub.alarms.after(cell.grace, partial(self._overdue, cell, why))
+        alarm = self._main_node.alarms.after(cell.grace, partial(self._overdue, cell, why))
         cell.watch(partial(alarms.cancel, alarm))
         if cell.life.phase >= PUBLISHED:
             alarms.cancel(alarm)
@@ -148,7 +158,7 @@ class ThreadWarden:
         if cell in self.node.kills_in_transit:
             self._give_up_on_thread(cell, why)
         elif cell.life.phase < PUBLISHED:
-            silence = self._hub.alarms.after(
+            silence = self._main_node.alarms.after(
                 _PING_TIMEOUT, partial(self._give_up_on_thread, cell, why)
             )
             self.node.call_urgently(alarms.cancel, silence)
@@ -165,26 +175,26 @@ class ThreadWarden:
             stack = thread_stack(self._thread.ident)
             log.error("%s is stuck: %s. It is at\n%s", str(culprit), node.blocked, printable(stack))
             node.emit(Stuck(culprit.ref, what, stack))
-            culprit.need_belongings().overdue[self] = what
+            culprit.need_cleanup().overdue[self] = what
             cells = list(self._cells)
             for cell in cells:
                 if cell is not culprit:
-                    cell.need_belongings().stuck_children.add(culprit)
+                    cell.need_cleanup().stuck_children.add(culprit)
             for request in self._open_requests(cells):
                 request._fail(ActorStuck(f"{request.target} cannot answer: {node.blocked}"))
             for cell in cells:
                 exits.set_stuck(cell, True)
             node.post(self._recover, culprit, cells)
         doomed.do(signals.kill, why)
-        if doomed.ward is not None and doomed.start is None:
-            doomed.ward.exited(doomed)
+        if doomed.record is not None and doomed.start is None:
+            doomed.record.exited(doomed)
 
     def _open_requests(self, cells: list[Cell]) -> list[Request]:
         messages = [arg for _, args in list(self.node.inbox) for arg in args if type(arg) is tuple]
         found: list[object] = []
         for cell in cells:
             messages += list(cell.mailbox or ())
-            found += [cell.request, *list(cell.owed or ())]
+            found += [cell.request, *list(cell.pending or ())]
         found += [message[-1] for message in messages if message]
         return [request for request in found if isinstance(request, Request)]
 
@@ -192,9 +202,9 @@ class ThreadWarden:
         """Back on the node's own thread, which is running again."""
         self.node.blocked = None
         for cell in cells:
-            if cell.belongings is not None:
-                cell.belongings.overdue.pop(self, None)
-                cell.belongings.stuck_children.discard(culprit)
+            if cell.cleanup is not None:
+                cell.cleanup.overdue.pop(self, None)
+                cell.cleanup.stuck_children.discard(culprit)
             if cell.stuck:
                 exits.set_stuck(cell, False)
             cell.wake()

@@ -15,11 +15,16 @@ from exeunt._placement import codec, inheritance, script
 from exeunt._placement.backlog import Frame
 from exeunt._placement.channel import Channel, Key, Transport
 from exeunt._rules.lifecycle import SETTLED
-from exeunt._runtime import causes, signals, spawning
-from exeunt._runtime.alarms import Alarms
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.cell import Cell
-from exeunt._runtime.events import (
+from exeunt._runtime.api.host import end_untracked, keep_from_forks, serve_until
+from exeunt._runtime.api.system import System
+from exeunt._runtime.base import causes
+from exeunt._runtime.base.alarms import Alarms
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.interrupts import Interrupted, is_safe_at
+from exeunt._runtime.base.text import printable, show
+from exeunt._runtime.lifecycle import signals, spawning
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.events import (
     ActorExited,
     ActorStarted,
     ChildRestarted,
@@ -28,19 +33,15 @@ from exeunt._runtime.events import (
     Stuck,
     Subscribers,
 )
-from exeunt._runtime.handlers import Message
-from exeunt._runtime.host import end_untracked, keep_from_forks, serve_until
-from exeunt._runtime.interrupts import Interrupted, is_safe_at
-from exeunt._runtime.names import Hold, Names, Route
-from exeunt._runtime.node import Node
-from exeunt._runtime.placement import Packer
-from exeunt._runtime.reply import Reply
-from exeunt._runtime.requests import Request
-from exeunt._runtime.root import walk
-from exeunt._runtime.spec import Spec, check_spec
-from exeunt._runtime.system import System
-from exeunt._runtime.text import printable, show
-from exeunt._runtime.waits import Over, SpawnReply
+from exeunt._runtime.lifecycle.names import Names, RestartBuffer, Route
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.placement import Packer
+from exeunt._runtime.lifecycle.root import walk
+from exeunt._runtime.lifecycle.spec import Spec, check_spec
+from exeunt._runtime.lifecycle.waits import SettledWait, SpawnReply
+from exeunt._runtime.messaging.handlers import Message
+from exeunt._runtime.messaging.reply import Reply
+from exeunt._runtime.messaging.requests import Request
 
 RELEASE_GRACE = 1.0
 
@@ -64,10 +65,10 @@ class Uplink(Channel):
 
     def __init__(self, limit: int, connect: Callable[[Uplink], HostTransport]) -> None:
         system = _System(self)
-        system._opened = hub = system._node_maker()()
-        super().__init__(hub, limit)
-        hub.names, hub.uplink, hub.warden = _Names(self), self, self
-        hub.deadlines = Alarms(hub.loop, hub.context)
+        system._opened = main_node = system._node_maker()()
+        super().__init__(main_node, limit)
+        main_node.names, main_node.uplink, main_node.watchdog = _Names(self), self, self
+        main_node.deadlines = Alarms(main_node.loop, main_node.context)
         self.finished = asyncio.Event()
         self._root: Key | None = None
         self.tops: list[Cell] = []
@@ -79,7 +80,7 @@ class Uplink(Channel):
     def end(self, why: str) -> None:
         """The other end has gone, or has no more use for this process."""
         self.close()
-        for cell, _ in walk(self.hub.cells_at_top()):
+        for cell, _ in walk(self.main_node.cells_at_top()):
             signals.send_kill(cell, Cause("{}", why))
         self.finished.set()
 
@@ -89,8 +90,8 @@ class Uplink(Channel):
         with suppress(Exception):
             async with asyncio.timeout(RELEASE_GRACE):
                 for top in self.tops:
-                    await Over(top)
-                await System.shutdown(self.hub.system)
+                    await SettledWait(top)
+                await System.shutdown(self.main_node.system)
 
     def end_broken(self, what: str) -> None:
         self.send("broken", what)
@@ -103,18 +104,20 @@ class Uplink(Channel):
         logging.root.handlers[:] = [self.log_relay]
 
     def on_subscribed(self) -> None:
-        self.hub.subscribers.want()
+        self.main_node.subscribers.want()
 
     def on_name(self, introduction: Frame) -> None:
         cell = self.meet(*introduction)
         if cell.life.phase is not SETTLED:
-            self.hub.names.register(cell)
+            self.main_node.names.register(cell)
 
     def on_boot(self, key: Key, parent_introduction: Frame | None, wire: Any) -> None:
-        hub, self._root = self.hub, key
+        main_node, self._root = self.main_node, key
         parent = self.meet(*parent_introduction) if parent_introduction else None
         try:
-            spec, hub.propagate, values, hub.tracer, inspected = self.from_wire(wire).load(hub)
+            spec, main_node.propagate, values, main_node.tracer, inspected = self.from_wire(
+                wire
+            ).load(main_node)
         except BaseException as error:
             panic = causes.capture(error)
             causes.log.error("A spec could not be unpickled:\n%s", printable(panic.traceback))
@@ -122,31 +125,33 @@ class Uplink(Channel):
             self.send("state", key, (int(SETTLED), False, self.to_wire(outcome), False))
             return
         for variable, value in values.items():
-            hub.actor_context.run(variable.set, value)
-        if hub.tracer is not None:
-            hub.tracer.attach(hub)
+            main_node.actor_context.run(variable.set, value)
+        if main_node.tracer is not None:
+            main_node.tracer.attach(main_node)
         if inspected:
             self.watch_for_inspector()
-        hub.origin = f"{key[0]}{key[1]}."
+        main_node.origin = f"{key[0]}{key[1]}."
         orphaned = parent is not None and parent.dead
-        cell: Cell = spec._kind.cls._exeunt_cell(hub, spec, None if orphaned else parent, self)
-        (cell.origin, cell.number), cell.barred = key, False
+        cell: Cell = spec._table.cls._exeunt_cell(
+            main_node, spec, None if orphaned else parent, self
+        )
+        (cell.origin, cell.number), cell.awaiting_name = key, False
         self.tops = [cell]
         self.follow(cell)
         if cell.settings.name is not None:
-            hub.names.register(cell)
+            main_node.names.register(cell)
         spawning.enter(cell)
         if orphaned:
             signals.kill(cell, Cause("its parent had ended before it could start"))
 
     def watch_for_inspector(self) -> None:
-        from exeunt._runtime.inspection.lookout import Lookout
+        from exeunt._runtime.inspection.loop_watchdog import LoopWatchdog
 
-        self.hub.lookout = Lookout(self.hub, self._send_survey)
+        self.main_node.loop_watchdog = LoopWatchdog(self.main_node, self._send_survey)
 
     def on_survey(self, patience: float, chosen: Key | None) -> None:
-        if self.hub.lookout is not None:
-            self.hub.lookout.ask(patience, chosen)
+        if self.main_node.loop_watchdog is not None:
+            self.main_node.loop_watchdog.ask(patience, chosen)
 
     def _send_survey(self, survey: Mapping[Key, tuple[Any, ...]]) -> None:
         """On the lookout's thread, since the hub may be blocked."""
@@ -172,13 +177,13 @@ class Uplink(Channel):
     def ask_system(self, method: str, *args: object) -> Reply[Any]:
         """Safe on any thread."""
         packed = codec.pack(args, f"The argument of {method}()", self.limit)
-        request = Request(Route(self.hub, "the system", None), method, None, False)
+        request = Request(Route(self.main_node, "the system", None), method, None, False)
 
         def send() -> None:
             self.asked[serial := next(self._serial)] = request
             self.send("system", serial, method, self.to_wire(packed))
 
-        self.hub.call(send)
+        self.main_node.call(send)
         return request
 
     def send_event(self, event: Event) -> None:
@@ -201,7 +206,7 @@ class Uplink(Channel):
 
     def _send_cheaply(self, letter: DeadLetter) -> bool:
         """An exit may drop a million messages, and its releases come after them."""
-        if not self.hub.subscribers.wanted:
+        if not self.main_node.subscribers.wanted:
             return True
         cell = None if letter.ref is None else letter.ref._target
         if cell is None or cell not in self.exported:
@@ -218,17 +223,17 @@ class Uplink(Channel):
 
         The host may be behind the times, so the lease is checked by this process's own clock.
         """
-        hub = self.hub
-        cell, now = hub.known.get(key), hub.deadlines.now()
-        if cell is None or cell.dead or cell.node is not hub or now < self._spared_until:
+        main_node = self.main_node
+        cell, now = main_node.known.get(key), main_node.deadlines.now()
+        if cell is None or cell.dead or cell.node is not main_node or now < self._spared_until:
             return None
         due, why = self._leases.get(cell, (inf, None))
         if killed_for is not None and not cell.life.force:
             due, why = now, Cause("{}", killed_for)
-        if now < due or not is_safe_at(frame) or hub.blocker() not in (cell, None):
+        if now < due or not is_safe_at(frame) or main_node.blocker() not in (cell, None):
             return None
         self._spared_until = now + cell.grace / _FIFTHS  # for an honest `finally` (X4)
-        hub.interrupted = asyncio.current_task(hub.loop)
+        main_node.interrupted = asyncio.current_task(main_node.loop)
         return type("Interrupted", (Interrupted,), {"why": why})
 
     # As the runtime's Uplink.
@@ -248,7 +253,7 @@ class Uplink(Channel):
     def lease(self, cell: Cell, timeout: float, why: Cause) -> None:
         self.send("lease", cell.key, timeout, str(why))
         self._flush(wait=True)  # what runs next may never let go of the interpreter
-        self._leases[cell] = self.hub.deadlines.now() + (timeout or cell.grace / _FIFTHS), why
+        self._leases[cell] = self.main_node.deadlines.now() + (timeout or cell.grace / _FIFTHS), why
 
     def end_lease(self, cell: Cell) -> None:
         self._leases.pop(cell, None)
@@ -259,8 +264,8 @@ class Uplink(Channel):
         self.send("killed", cell.key, str(why or "kill()"))
         self._flush()
 
-    def keep_vigil(self, cell: Cell) -> None:
-        self.hub.call(self._announce_end, cell)
+    def expect_end(self, cell: Cell) -> None:
+        self.main_node.call(self._announce_end, cell)
 
     def _announce_end(self, cell: Cell) -> None:
         self.send("ending", cell.key)
@@ -271,15 +276,15 @@ class Uplink(Channel):
 
     # As a Ward.
 
-    def keep(self, hold: Hold) -> None:
-        self.hub.call(self._pass_up, hold)
+    def keep(self, buffer: RestartBuffer) -> None:
+        self.main_node.call(self._pass_up, buffer)
 
     def exited(self, cell: Cell) -> None:
         pass
 
-    def _pass_up(self, hold: Hold) -> None:
-        if self.hub.names.holds.pop(hold.route.name, None):
-            self.send("pass_up", hold.route.name)
+    def _pass_up(self, buffer: RestartBuffer) -> None:
+        if self.main_node.names.buffers.pop(buffer.route.name, None):
+            self.send("pass_up", buffer.route.name)
 
 
 class _System(System):
@@ -335,20 +340,20 @@ class _Names(Names):
         super().__init__()
         self._uplink = uplink
 
-    def route(self, hub: Node, name: str, cls: Any) -> Route:
+    def route(self, main_node: Node, name: str, cls: Any) -> Route:
         return _Route(self._uplink, name, cls)
 
     def claim(self, cell: Cell) -> None:
         pass  # its proxy does that
 
-    def hold_for(self, cell: Cell) -> Hold:
-        self._uplink.hub.call(self._uplink.send, "hold", cell.key)
-        return super().hold_for(cell)
+    def buffer_for(self, cell: Cell) -> RestartBuffer:
+        self._uplink.main_node.call(self._uplink.send, "hold", cell.key)
+        return super().buffer_for(cell)
 
-    def give_up(self, hold: Hold) -> None:
-        if self.holds.get(hold.route.name) is hold:
-            self._uplink.send("give_up", hold.route.name)
-        super().give_up(hold)
+    def give_up(self, buffer: RestartBuffer) -> None:
+        if self.buffers.get(buffer.route.name) is buffer:
+            self._uplink.send("give_up", buffer.route.name)
+        super().give_up(buffer)
 
 
 class _Route(Route):
@@ -357,7 +362,7 @@ class _Route(Route):
     __slots__ = ("_uplink",)
 
     def __init__(self, uplink: Uplink, name: str, cls: Any) -> None:
-        super().__init__(uplink.hub, name, cls)
+        super().__init__(uplink.main_node, name, cls)
         self._uplink = uplink
 
     @property

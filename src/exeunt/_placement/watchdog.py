@@ -8,8 +8,8 @@ from typing import Protocol
 
 from exeunt._placement.deadline import Deadline
 from exeunt._placement.proxy import Proxy
-from exeunt._runtime import alarms
-from exeunt._runtime.causes import Cause
+from exeunt._runtime.base import alarms
+from exeunt._runtime.base.causes import Cause
 
 _INTERRUPT_EVERY = 0.02
 
@@ -22,7 +22,7 @@ class Watched(Protocol):
         """Have it look whether that actor's code blocks: though killed, or else past its lease."""
 
 
-class Watchdog:
+class ProcessWatchdog:
     """Code that overstays is interrupted, if that endangers no bystander. After the grace the
     process is killed. It is used on the hub.
     """
@@ -36,7 +36,7 @@ class Watchdog:
     ) -> None:
         self._worker = worker
         self._root = root
-        self._hub = root.node
+        self._main_node = root.node
         self._population = population
         self._kill = kill
         # By the actor, and by whether it is for a kill or for a lease.
@@ -46,7 +46,7 @@ class Watchdog:
     def lease(self, proxy: Proxy, timeout: float, why: str) -> None:
         self.end_lease(proxy)
         expired = partial(self._kill, Cause("in {}, {}", str(proxy), why))
-        deadline = Deadline(self._hub, timeout + proxy.grace, expired, self._worker.waited)
+        deadline = Deadline(self._main_node, timeout + proxy.grace, expired, self._worker.waited)
         self._deadlines[proxy, False] = deadline
         self._interrupt_after(timeout or _INTERRUPT_EVERY, proxy, None)
 
@@ -57,7 +57,7 @@ class Watchdog:
         """A kill has been sent, so it has a grace in which to reach its death point."""
         if not proxy.dead and (proxy, True) not in self._deadlines:
             expired = partial(self._kill, Cause("{} did not stop", str(proxy), earlier=why))
-            self._deadlines[proxy, True] = Deadline(self._hub, proxy.grace, expired)
+            self._deadlines[proxy, True] = Deadline(self._main_node, proxy.grace, expired)
             self._interrupt_after(_INTERRUPT_EVERY, proxy, str(why or "kill()"))
 
     def expect_no_more(self, proxy: Proxy) -> None:
@@ -75,7 +75,9 @@ class Watchdog:
 
     def _interrupt_after(self, seconds: float, proxy: Proxy, killed_for: str | None) -> None:
         if not proxy.dead:
-            alarm = self._hub.alarms.after(seconds, partial(self._interrupt, proxy, killed_for))
+            alarm = self._main_node.alarms.after(
+                seconds, partial(self._interrupt, proxy, killed_for)
+            )
             self._interrupts[proxy, killed_for is not None] = alarm
 
     def _interrupt(self, proxy: Proxy, killed_for: str | None) -> None:

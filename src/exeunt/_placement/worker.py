@@ -18,8 +18,8 @@ from exeunt._placement import inheritance, os_signals, script, shared
 from exeunt._placement.stream import HostStream, WorkerStream
 from exeunt._placement.uplink import Uplink, serve
 from exeunt._rules.reasons import Failure
-from exeunt._runtime import alarms
-from exeunt._runtime.guarded import Guarded, describe_status, interpreter, socket_pair
+from exeunt._runtime.base import alarms
+from exeunt._runtime.base.guarded import Guarded, describe_status, interpreter, socket_pair
 
 if TYPE_CHECKING:
     from exeunt._placement.downlink import Downlink
@@ -69,7 +69,9 @@ class WorkerProcess(HostStream):
             )
             kept.pop_all()
         super().__init__(frames, memory, channel, channel.backlog, self._hung_up)
-        self._signals = os_signals.InHost(channel.hub, self._process, memory, reports, self._end)
+        self._signals = os_signals.InHost(
+            channel.main_node, self._process, memory, reports, self._end
+        )
         let_go_in_forks(memory, shared.Shared.close)
 
     def dismiss(self) -> None:
@@ -88,7 +90,9 @@ class WorkerProcess(HostStream):
 
     def _hung_up(self) -> None:
         self._process.wake()
-        self._eof_alarm = self._downlink.hub.alarms.after(_EOF_GRACE, self._downlink.end_worker)
+        self._eof_alarm = self._downlink.main_node.alarms.after(
+            _EOF_GRACE, self._downlink.end_worker
+        )
 
     def _changed(self) -> None:
         process = self._process
@@ -122,7 +126,7 @@ def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None
         stream = WorkerStream(sock, shared_memory, uplink, hung_up)
         let_go_in_forks(uplink, _leave_to_parent)
         let_go_in_forks(sock, socket.socket.close)
-        uplink.hub.post(setattr, signals, "uplink", uplink)  # once it has its transport
+        uplink.main_node.post(setattr, signals, "uplink", uplink)  # once it has its transport
         return stream
 
     with (

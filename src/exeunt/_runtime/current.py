@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell
+    from exeunt._runtime.lifecycle.cell import Cell
 
 # Set once in each actor's own context, from which its jobs and threads inherit it.
 CURRENT: ContextVar[Cell | None] = ContextVar("exeunt.current", default=None)

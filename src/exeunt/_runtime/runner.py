@@ -9,16 +9,17 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from exeunt._rules.lifecycle import STARTING
-from exeunt._runtime import alarms, exits, signals
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.errands import Canceller
-from exeunt._runtime.interrupts import calls_actor_code
-from exeunt._runtime.text import coroutine_stack, seconds
+from exeunt._runtime.base import alarms
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.interrupts import calls_actor_code
+from exeunt._runtime.base.text import coroutine_stack, seconds
+from exeunt._runtime.lifecycle import exits, signals
+from exeunt._runtime.owned.tasks import Canceller
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell
-    from exeunt._runtime.reply import Reply
-    from exeunt._runtime.turns import Turn
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.turns import Turn
+    from exeunt._runtime.messaging.reply import Reply
 
 _FINISHED = object()
 
@@ -128,7 +129,7 @@ class Runner:
             try:
                 awaited = turn.send(None) if thrown is None else turn.throw(thrown)
             except StopIteration as returned:
-                if cell.calm and self._alarm is None:
+                if cell.serving and self._alarm is None:
                     self.turn = None
                     self._end_turn(cell, returned.value, None)
                 else:
@@ -141,7 +142,7 @@ class Runner:
                 return awaited
             if cell.runner is not self:
                 return _FINISHED
-            if cell.calm and (not cell.mailbox or perf_counter() > until):
+            if cell.serving and (not cell.mailbox or perf_counter() > until):
                 cell.busy = False
                 if cell.mailbox:
                     cell.node.scheduler.enqueue(cell)
@@ -185,7 +186,7 @@ class Runner:
                 self.task.uncancel()  # or a TaskGroup in on_stop would think itself cancelled
         self._end_turn(cell, result, error)
         if cell.runner is not self:
-            cell.need_belongings().gone(self)
+            cell.need_cleanup().gone(self)
 
     def _time_out(self) -> None:
         cell = self._cell
@@ -197,11 +198,11 @@ class Runner:
         """The turn has outlasted the grace. The exit goes on without it, but cannot settle (X4)."""
         cell = self._cell
         assert cell.turn is not None
-        belongings = cell.need_belongings()
-        belongings.running.add(self)
-        belongings.report_stuck(self, f"{cell.turn.name}()", coroutine_stack(self.turn))
+        cleanup = cell.need_cleanup()
+        cleanup.running.add(self)
+        cleanup.report_stuck(self, f"{cell.turn.name}()", coroutine_stack(self.turn))
         if cell.request is not None:
-            cell.owe(cell.request)
+            cell.add_pending(cell.request)
             cell.request = None
         cell.runner = None
         cell.busy = False

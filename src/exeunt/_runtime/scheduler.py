@@ -9,19 +9,19 @@ from sys import exception
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from exeunt._runtime import turns
-from exeunt._runtime.causes import log
-from exeunt._runtime.events import LoopBlocked
-from exeunt._runtime.interrupts import calls_actor_code
-from exeunt._runtime.requests import BEGUN
+from exeunt._runtime.base.causes import log
+from exeunt._runtime.base.interrupts import calls_actor_code
+from exeunt._runtime.base.text import seconds
+from exeunt._runtime.lifecycle import turns
+from exeunt._runtime.lifecycle.events import LoopBlocked
+from exeunt._runtime.lifecycle.turns import DATA
+from exeunt._runtime.messaging.requests import BEGUN
 from exeunt._runtime.runner import Runner
-from exeunt._runtime.text import seconds
-from exeunt._runtime.turns import DATA
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell
-    from exeunt._runtime.node import Node
-    from exeunt._runtime.requests import Request
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.node import Node
+    from exeunt._runtime.messaging.requests import Request
 
 # These measure how long the thread was kept, so they use the real clock, whatever the loop's says.
 SLICE = 0.002
@@ -129,7 +129,7 @@ class Scheduler:
         """
         mailbox = cell.mailbox
         handler, args, kwargs, _ = mailbox[0]
-        if not (cell.calm and exception() is None and perf_counter() < self.until):
+        if not (cell.serving and exception() is None and perf_counter() < self.until):
             return (yield from request._wait())
         mailbox.popleft()
         unclocked = self.unclocked
@@ -155,14 +155,14 @@ class Scheduler:
         method = None  # this frame may wait, and must not keep the instance alive
         if perf_counter() > self.until:
             self.overran(cell, perf_counter() - self.until)
-        if cell.calm and type(result) in DATA and not request._outcome:
+        if cell.serving and type(result) in DATA and not request._outcome:
             cell.busy = False
             cell.request = None
             request._outcome.append(result)
             if request._alarm is not None or request._waiters:
                 request._notify()
             caller = request.caller
-            if caller is None or caller.calm:
+            if caller is None or caller.serving:
                 return result
         else:
             cell.context.run(turns.take_over, cell, result, error)
@@ -173,7 +173,7 @@ class Scheduler:
     def overran(self, cell: Cell, late: float) -> None:
         """The slice is used up, and `cell` kept the thread `late` seconds beyond it."""
         # On a placed node, blocking is what the placement is for.
-        if late > BLOCKED and cell.turn and not (self._node.warden or self._was_told_of(cell)):
+        if late > BLOCKED and cell.turn and not (self._node.watchdog or self._was_told_of(cell)):
             name = cell.turn.name
             self._node.emit(LoopBlocked(cell.ref, name, late + SLICE))
             log.warning(
@@ -187,8 +187,8 @@ class Scheduler:
 
     def _was_told_of(self, cell: Cell) -> bool:
         """A lookout tells at once, unless the code holds the GIL."""
-        lookout = self._node.lookout
-        return lookout is not None and lookout.announced is cell
+        loop_watchdog = self._node.loop_watchdog
+        return loop_watchdog is not None and loop_watchdog.announced is cell
 
     def _rest(self, iterations: int) -> None:
         if iterations >= 0:

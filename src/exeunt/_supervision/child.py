@@ -9,16 +9,17 @@ from typing import Any, Literal
 from exeunt._rules.lifecycle import RUNNING
 from exeunt._rules.reasons import KILLED, SHUTDOWN, ExitReason
 from exeunt._rules.restart import next_backoff, should_restart
-from exeunt._runtime import causes, signals, spawning
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.cell import Cell
-from exeunt._runtime.errors import Copyable, Ended
-from exeunt._runtime.events import ChildRestarted
-from exeunt._runtime.names import Hold
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.spec import Spec
-from exeunt._runtime.text import show
-from exeunt._runtime.waits import Start
+from exeunt._runtime.base import causes
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.errors import Copyable, Ended
+from exeunt._runtime.base.text import show
+from exeunt._runtime.lifecycle import signals, spawning
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.events import ChildRestarted
+from exeunt._runtime.lifecycle.names import RestartBuffer
+from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.lifecycle.waits import StartReply
 
 ErrorKind = Literal[
     "already_started", "already_present", "running", "restarting", "not_found", "max_children"
@@ -65,9 +66,9 @@ class Child:
         "_delay",
         "_on_exit",
         "_started_at",
+        "buffers",
         "cell",
         "early_exit",
-        "holds",
         "id",
         "reason",
         "restarts",
@@ -95,7 +96,7 @@ class Child:
         self.early_exit = False  # from another node, its exit came before its start was seen
         self.wanted = False  # if it ends, it may be replaced
         self.ticket: object = None  # stands for the restart that it is waiting for
-        self.holds: list[Hold] | None = None
+        self.buffers: list[RestartBuffer] | None = None
         self.restarts = 0
         self.reason: ExitReason = SHUTDOWN  # of the last actor that had started
         self.why: Cause | None = None  # the last exit or failed start
@@ -108,7 +109,7 @@ class Child:
         alive = self.running and cell is not None and not cell.dead
         return ChildInfo(self.id, cell.ref if cell and alive else None, self.restarts)
 
-    def launch(self) -> Start:
+    def launch(self) -> StartReply:
         start = spawning.spawn(self.supervisor.node, self.spec, self.supervisor, self)
         self.cell, self.early_exit = start.cell, False
         return start
@@ -123,14 +124,14 @@ class Child:
             self.restarts += 1
             node.emit(ChildRestarted(ref, self.supervisor.ref, self.id, self.restarts, self.reason))
         if not self.cell.dead:
-            self._give_up_holds()  # any that are left are for descendants that did not come back
+            self._give_up_buffers()  # any that are left are for descendants that did not come back
         if self.early_exit:
             self._exited(self.cell)
         return ref
 
     def failed_to_start(self, error: BaseException) -> None:
-        story = error._story if isinstance(error, Ended) else None
-        self.why = story or Cause("{}", str(error))
+        cause_chain = error._cause_chain if isinstance(error, Ended) else None
+        self.why = cause_chain or Cause("{}", str(error))
 
     def shut_down(self, reason: ExitReason = SHUTDOWN) -> None:
         self.running = False
@@ -141,7 +142,7 @@ class Child:
         """It will not be replaced, so its address stops holding messages."""
         self.running = self.wanted = False
         self.ticket = None
-        self._give_up_holds()
+        self._give_up_buffers()
 
     def should_restart(self, cell: Cell) -> bool:
         reason = cell.life.reason or KILLED  # one whose thread is blocked has yet to learn of it
@@ -157,49 +158,49 @@ class Child:
         self._delay, self._started_at = next_backoff(backoff, self._delay, ran_for), None
         return self._delay * (1 - backoff.jitter * self.supervisor.node.scheduler.random())
 
-    def pass_holds_up(self) -> None:
+    def pass_buffers_up(self) -> None:
         """Its supervisor is ending, so only an ancestor's restart can bring it back."""
-        holds, self.holds = self.holds, None
-        for hold in holds or ():
-            self._keep(hold)
+        buffers, self.buffers = self.buffers, None
+        for buffer in buffers or ():
+            self._keep(buffer)
 
     # As a Ward.
 
-    def keep(self, hold: Hold) -> None:
-        self.supervisor.node.call(self._keep, hold)
+    def keep(self, buffer: RestartBuffer) -> None:
+        self.supervisor.node.call(self._keep, buffer)
 
     def exited(self, cell: Cell) -> None:
         self.supervisor.node.call_urgently(self._exited, cell)
 
-    def _keep(self, hold: Hold) -> None:
+    def _keep(self, buffer: RestartBuffer) -> None:
         child, node = self, self.supervisor.node
         while child.wanted:
-            above = child.supervisor.ward
+            above = child.supervisor.record
             if child.supervisor.life.phase <= RUNNING:
-                if child.holds is None:
-                    child.holds = []
-                if hold not in child.holds[-1:]:
-                    child.holds.append(hold)
+                if child.buffers is None:
+                    child.buffers = []
+                if buffer not in child.buffers[-1:]:
+                    child.buffers.append(buffer)
                 return
             if above is None:
                 break
             if not (isinstance(above, Child) and above.supervisor.node is node):
-                above.keep(hold)
+                above.keep(buffer)
                 return
             child = above
-        hold.give_up()
+        buffer.give_up()
 
     def _exited(self, cell: Cell) -> None:
         if cell is not self.cell:
             return
         self.early_exit = not self.running
-        self.reason, self.why = cell.life.reason or KILLED, causes.story(cell)
+        self.reason, self.why = cell.life.reason or KILLED, causes.cause_chain(cell)
         if self.running and not self.should_restart(cell):
             self.wanted = False
-            self._give_up_holds()
+            self._give_up_buffers()
         self._on_exit(self, cell)
 
-    def _give_up_holds(self) -> None:
-        holds, self.holds = self.holds, None
-        for hold in holds or ():
-            hold.give_up()
+    def _give_up_buffers(self) -> None:
+        buffers, self.buffers = self.buffers, None
+        for buffer in buffers or ():
+            buffer.give_up()

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 from exeunt._rules.checks import check_count, check_reason
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.requests import Deferred
-from exeunt._runtime.spec import Spec
-from exeunt._supervision.brood import check_intensity
+from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.messaging.requests import Deferred
 from exeunt._supervision.child import ChildInfo, id_of
-from exeunt._supervision.supervisor import Overseer, refuses
-from exeunt._supervision.unordered import UnorderedBrood, check_child
+from exeunt._supervision.children import check_intensity
+from exeunt._supervision.supervisor import BaseSupervisor, refuses
+from exeunt._supervision.unordered import UnorderedChildren, check_child
 
 A = TypeVar("A")
 
 
-class DynamicSupervisor(Overseer):
+class DynamicSupervisor(BaseSupervisor):
     """Restarts each child alone, and goes on serving while one starts or stops.
 
     It forgets a child that has ended for good, and at its own end stops them all at once. A
@@ -39,17 +39,17 @@ class DynamicSupervisor(Overseer):
         self.__limits = (max_children, max_restarts, period)
 
     async def on_start(self) -> None:
-        self.__brood = UnorderedBrood(self.ctx, *self.__limits)
+        self.__children = UnorderedChildren(self.ctx, *self.__limits)
 
     async def on_stop(self, reason: ExitReason, /) -> None:
-        await self.__brood.stop()
+        await self.__children.stop()
 
     @refuses
     def start_child(self, spec: Spec[A]) -> Deferred[Ref[A]]:
         """Start a child. If one with its id is dead but not yet settled, wait for that first."""
         check_child(spec)
         answer = self.ctx.defer()
-        self.__brood.add(spec, answer, share=False)
+        self.__children.add(spec, answer, share=False)
         return answer
 
     @refuses
@@ -61,7 +61,7 @@ class DynamicSupervisor(Overseer):
         if id_of(spec) is None:
             raise ValueError(f"{spec!r} has no id to look for. Give it .options(id=...).")
         answer = self.ctx.defer()
-        self.__brood.add(spec, answer, share=True)
+        self.__children.add(spec, answer, share=True)
         return answer
 
     @refuses
@@ -69,19 +69,19 @@ class DynamicSupervisor(Overseer):
         """Stop and forget a child, given by id or ref. Done when it has settled or is stuck."""
         check_reason(reason)
         answer = self.ctx.defer()
-        self.__brood.terminate(id, reason, answer)
+        self.__children.terminate(id, reason, answer)
         return answer
 
     @refuses
     def restart_child(self, id: Hashable) -> Ref[Any]:
         """Always a `ChildError`: each child is running, restarting or forgotten."""
-        raise self.__brood.refuse(id)
+        raise self.__children.refuse(id)
 
     @refuses
     def delete_child(self, id: Hashable) -> None:
         """Always a `ChildError`: each child is running, restarting or forgotten."""
-        raise self.__brood.refuse(id)
+        raise self.__children.refuse(id)
 
     def children(self) -> list[ChildInfo]:
         """The children that are starting, running or restarting, oldest first."""
-        return [child.info for child in self.__brood.listed()]
+        return [child.info for child in self.__children.listed()]

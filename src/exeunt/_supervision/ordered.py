@@ -10,15 +10,15 @@ from exeunt._rules.checks import check_choice
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
 from exeunt._rules.restart import AutoShutdown, Strategy, restart_group, should_shut_down
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.cell import Cell
-from exeunt._runtime.context import Context
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.spec import Spec, check_spec
-from exeunt._runtime.text import show
-from exeunt._runtime.waits import Over, stuck_error
-from exeunt._supervision.brood import START_ERRORS, Brood, check_intensity
+from exeunt._runtime.api.context import Context
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.text import show
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime.lifecycle.spec import Spec, check_spec
+from exeunt._runtime.lifecycle.waits import SettledWait, stuck_error
 from exeunt._supervision.child import Child, id_of, refusal
+from exeunt._supervision.children import START_ERRORS, Children, check_intensity
 
 _RETRY = object()
 
@@ -60,7 +60,7 @@ class Plan:
             )
 
 
-class OrderedBrood(Brood):
+class OrderedChildren(Children):
     def __init__(self, ctx: Context[Any], plan: Plan) -> None:
         super().__init__(ctx, plan.max_restarts, plan.period)
         self._plan = plan
@@ -85,7 +85,7 @@ class OrderedBrood(Brood):
         self.abort_start(child)
 
     async def stop(self) -> None:
-        self.pass_holds_up()
+        self.pass_buffers_up()
         for child in reversed(list(self.children.values())):
             await self._stop(child)
 
@@ -117,7 +117,7 @@ class OrderedBrood(Brood):
         self._forget(self._stopped(key))
 
     def child_exited(self, child: Child, cell: Cell) -> None:
-        self.cell.remind(self.supervise, child, cell)
+        self.cell.tell_self(self.supervise, child, cell)
 
     def supervise(self, child: Child, cell: Cell) -> object:
         if child.cell is not cell or not child.running:
@@ -163,7 +163,7 @@ class OrderedBrood(Brood):
                     later.ticket = None
                 # Through the mailbox, so that a shutdown can get in between two attempts.
                 child.ticket = _RETRY
-                self.cell.remind(self.retry, child)
+                self.cell.tell_self(self.retry, child)
                 return
 
     async def retry(self, child: Child) -> None:
@@ -191,7 +191,7 @@ class OrderedBrood(Brood):
     async def _await_predecessor(self, child: Child) -> bool:
         """V4: a replacement never runs beside what it replaces."""
         cell = child.cell
-        if cell is None or cell.life.phase is SETTLED or await Over(cell):
+        if cell is None or cell.life.phase is SETTLED or await SettledWait(cell):
             return True
         self.end_as_stuck(cell)
         return False
@@ -199,7 +199,7 @@ class OrderedBrood(Brood):
     async def _stop(self, child: Child, reason: ExitReason = SHUTDOWN) -> None:
         if child.cell is not None:
             child.shut_down(reason)
-            await Over(child.cell)
+            await SettledWait(child.cell)
 
     def _retire(self, child: Child) -> None:
         child.give_up()

@@ -11,23 +11,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from exeunt._rules.checks import check_count
 from exeunt._rules.lifecycle import RUNNING
 from exeunt._rules.reasons import ExitReason, Shutdown
-from exeunt._runtime import alarms, delivery, signals
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.context import Context
-from exeunt._runtime.handlers import FENCE, Kind
-from exeunt._runtime.mailbox import BoundedMailbox
-from exeunt._runtime.requests import Request
-from exeunt._runtime.signals import Signal
-from exeunt._runtime.spec import Spec
-from exeunt._supervision.brood import check_intensity
+from exeunt._runtime.api.context import Context
+from exeunt._runtime.base import alarms
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.lifecycle import signals
+from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
+from exeunt._runtime.lifecycle.signals import Signal
+from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.messaging import delivery
+from exeunt._runtime.messaging.handlers import FENCE, HandlerTable
+from exeunt._runtime.messaging.mailbox import BoundedMailbox
+from exeunt._runtime.messaging.requests import Request
 from exeunt._supervision.child import Child, id_of
-from exeunt._supervision.supervisor import Overseer
-from exeunt._supervision.unordered import UnorderedBrood, check_child
+from exeunt._supervision.children import check_intensity
+from exeunt._supervision.supervisor import BaseSupervisor
+from exeunt._supervision.unordered import UnorderedChildren, check_child
 
 if TYPE_CHECKING:
-    from exeunt._runtime.handlers import Message
-    from exeunt._runtime.node import Node
+    from exeunt._runtime.lifecycle.node import Node
+    from exeunt._runtime.messaging.handlers import Message
 
 A = TypeVar("A")
 
@@ -40,12 +42,14 @@ class PoolCell(Cell):
 
     __slots__ = ("_backlog", "_idle", "_paused", "_worker", "_working", "done_waiting")
 
-    def __init__(self, node: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> None:
-        super().__init__(node, spec, parent, ward)
+    def __init__(
+        self, node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
+    ) -> None:
+        super().__init__(node, spec, parent, record)
         self._worker: Spec[Any] = spec._args[0]
-        while issubclass(self._worker._kind.cls, Pool):
+        while issubclass(self._worker._table.cls, Pool):
             self._worker = self._worker._args[0]
-        self.mailbox, self.express = None, 0
+        self.mailbox, self.fast_thread = None, 0
         if (placement := spec._args[0]._settings.placement) is not None:
             self.packer = placement._packer()
         settings = self.settings
@@ -56,9 +60,9 @@ class PoolCell(Cell):
         self.done_waiting: asyncio.Event | None = None  # for the workers' turns, at its own exit
 
     @staticmethod
-    def model_of(spec: Spec[Any]) -> Kind:
+    def interface_of(spec: Spec[Any]) -> HandlerTable:
         worker: Spec[Any] = spec._args[0]
-        kind: Kind = worker._kind.cls._exeunt_cell.model_of(worker)
+        kind: HandlerTable = worker._table.cls._exeunt_cell.interface_of(worker)
         return kind
 
     def limit(self) -> BoundedMailbox:
@@ -126,7 +130,7 @@ class PoolCell(Cell):
             if backlog[0][0].invoke is not None and backlog[0][0] is not FENCE:
                 self._paused = True  # what follows a marker must not be handed out
                 super().enqueue(backlog.popleft())
-                self.remind(self.resume)
+                self.tell_self(self.resume)
             elif not idle:
                 return
             elif (worker := idle.popitem(last=False)[0]).life.phase is RUNNING:
@@ -150,7 +154,7 @@ class PoolCell(Cell):
             self.add_worker(worker)
 
 
-class _Workers(UnorderedBrood):
+class _Workers(UnorderedChildren):
     def __init__(self, ctx: Context[Any], max_restarts: int | None, period: float) -> None:
         super().__init__(ctx, None, max_restarts, period)
         assert isinstance(self.cell, PoolCell)
@@ -173,7 +177,7 @@ class _Workers(UnorderedBrood):
             self.end(Shutdown("no_workers"), "has no workers left", child.why)
 
 
-class Pool(Overseer):
+class Pool(BaseSupervisor):
     """Hands each message to an idle worker. Its ref has the worker's type and handlers."""
 
     _exeunt_cell = PoolCell
@@ -198,13 +202,13 @@ class Pool(Overseer):
                 "Put it on the pool: Pool.spec(...).options(name=...)."
             )
         arguments = (worker, size, max_restarts, period)
-        return Spec(Kind.of(cls), arguments, {}, cls._exeunt_settings)
+        return Spec(HandlerTable.of(cls), arguments, {}, cls._exeunt_settings)
 
     async def on_start(self) -> None:
-        self.__brood = brood = _Workers(self.ctx, *self.__intensity)
-        await brood.start_in_order(self.__workers)
-        brood.cell.remind(brood.pool.resume)
+        self.__children = children = _Workers(self.ctx, *self.__intensity)
+        await children.start_in_order(self.__workers)
+        children.cell.tell_self(children.pool.resume)
 
     async def on_stop(self, reason: ExitReason, /) -> None:
-        await self.__brood.pool.finish_turns()
-        await self.__brood.stop()
+        await self.__children.pool.finish_turns()
+        await self.__children.stop()

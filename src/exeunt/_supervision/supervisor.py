@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 from exeunt._rules.checks import check_reason
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
 from exeunt._rules.restart import AutoShutdown, Strategy
-from exeunt._runtime.actor import Actor, raises
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.spec import Settings, Spec
-from exeunt._supervision.brood import START_ERRORS
+from exeunt._runtime.api.actor import Actor, raises
+from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime.lifecycle.spec import Settings, Spec
 from exeunt._supervision.child import ChildError, ChildInfo
-from exeunt._supervision.ordered import OrderedBrood, Plan
+from exeunt._supervision.children import START_ERRORS
+from exeunt._supervision.ordered import OrderedChildren, Plan
 
 A = TypeVar("A")
 
@@ -21,7 +21,7 @@ A = TypeVar("A")
 refuses = raises(ChildError, TypeError, ValueError, *START_ERRORS)
 
 
-class Overseer(Actor):
+class BaseSupervisor(Actor):
     """What makes an actor a supervisor: it traps exits, and is given all the time it needs."""
 
     trap_exit: bool | Literal["orderly"] = True
@@ -35,7 +35,7 @@ class Overseer(Actor):
             cls.__init__(object.__new__(cls), *args, **kwargs)
 
 
-class Supervisor(Overseer):
+class Supervisor(BaseSupervisor):
     """Starts its children in order, replaces those that end, and stops them in reverse.
 
     A subclass that overrides `on_start` or `on_stop` must await the same hook of `super()`.
@@ -59,33 +59,33 @@ class Supervisor(Overseer):
         self.__plan = Plan(children, strategy, max_restarts, period, auto_shutdown)
 
     async def on_start(self) -> None:
-        self.__brood = OrderedBrood(self.ctx, self.__plan)
-        await self.__brood.start()
+        self.__children = OrderedChildren(self.ctx, self.__plan)
+        await self.__children.start()
 
     async def on_stop(self, reason: ExitReason, /) -> None:
-        await self.__brood.stop()
+        await self.__children.stop()
 
     @refuses
     async def start_child(self, spec: Spec[A]) -> Ref[A]:
         """Add a child after the others, and start it. A restart of this supervisor forgets it."""
-        return await self.__brood.add(spec)
+        return await self.__children.add(spec)
 
     @refuses
     async def terminate_child(self, id: Hashable, reason: ExitReason = SHUTDOWN) -> None:
         """Stop a child, given by id or ref, and wait until it has settled or is stuck."""
         check_reason(reason)
-        await self.__brood.terminate(id, reason)
+        await self.__children.terminate(id, reason)
 
     @refuses
     async def restart_child(self, id: Hashable) -> Ref[Any]:
         """Start a child that is not running."""
-        return await self.__brood.restart(id)
+        return await self.__children.restart(id)
 
     @refuses
     def delete_child(self, id: Hashable) -> None:
         """Forget a child that is not running."""
-        self.__brood.delete(id)
+        self.__children.delete(id)
 
     def children(self) -> list[ChildInfo]:
         """Every child that it knows, in starting order."""
-        return [child.info for child in self.__brood.children.values()]
+        return [child.info for child in self.__children.children.values()]

@@ -9,16 +9,16 @@ from typing import Any
 
 from exeunt._rules.lifecycle import RUNNING, SETTLED
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
-from exeunt._runtime.cell import Cell
-from exeunt._runtime.context import Context
-from exeunt._runtime.errors import ActorStuck
-from exeunt._runtime.ref import Ref
-from exeunt._runtime.reply import Failed, Reply
-from exeunt._runtime.requests import Deferred
-from exeunt._runtime.spec import Spec, check_spec
-from exeunt._runtime.waits import Over, stuck_error
-from exeunt._supervision.brood import START_ERRORS, Brood
+from exeunt._runtime.api.context import Context
+from exeunt._runtime.base.errors import ActorStuck
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime.lifecycle.spec import Spec, check_spec
+from exeunt._runtime.lifecycle.waits import SettledWait, stuck_error
+from exeunt._runtime.messaging.reply import Failed, Reply
+from exeunt._runtime.messaging.requests import Deferred
 from exeunt._supervision.child import Child, id_of, refusal
+from exeunt._supervision.children import START_ERRORS, Children
 
 _BETWEEN_YIELDS = 500
 
@@ -29,7 +29,7 @@ def check_child(spec: Spec[Any]) -> None:
         raise ValueError(f"{spec!r} is significant, which needs auto_shutdown. Use a Supervisor.")
 
 
-class UnorderedBrood(Brood):
+class UnorderedChildren(Children):
     """Every method is a short plain turn. What takes time comes back through the mailbox.
 
     A child stays in `children`, and counts toward the limit, until its last actor has settled.
@@ -81,7 +81,7 @@ class UnorderedBrood(Brood):
             answer.reply(None)
         else:
             # Not through the mailbox, which a supervisor that is stopping no longer reads.
-            Over(child.cell)._join(partial(answer.reply, None))
+            SettledWait(child.cell)._join(partial(answer.reply, None))
 
     def refuse(self, key: Hashable) -> Exception:
         """A child that is not running is forgotten, so none can be restarted or deleted."""
@@ -108,11 +108,11 @@ class UnorderedBrood(Brood):
         for started in reversed(self.children.values()):
             started.shut_down()
             assert started.cell is not None
-            await Over(started.cell)
+            await SettledWait(started.cell)
         self.abort_start(child)
 
     async def stop(self) -> None:
-        self.pass_holds_up()
+        self.pass_buffers_up()
         children = list(self.children.values())
         for count, child in enumerate(children, 1):
             if child not in self._leaving:
@@ -121,11 +121,11 @@ class UnorderedBrood(Brood):
                 await asyncio.sleep(0)
         for child in children:
             if child.cell is not None:
-                await Over(child.cell)
+                await SettledWait(child.cell)
 
     def child_exited(self, child: Child, cell: Cell) -> None:
         if child not in self._leaving and self.cell.life.phase <= RUNNING:
-            self.cell.remind(self.supervise, child, cell)
+            self.cell.tell_self(self.supervise, child, cell)
 
     def supervise(self, child: Child, cell: Cell) -> None:
         if child.cell is cell and child.running:
@@ -145,7 +145,7 @@ class UnorderedBrood(Brood):
 
     def _launch(self, child: Child, answer: Deferred[Ref[Any]] | None) -> None:
         start = child.launch()
-        start._join(partial(self.cell.remind, self._launched, child, start, answer))
+        start._join(partial(self.cell.tell_self, self._launched, child, start, answer))
 
     def _launched(self, child: Child, start: Reply[Any], answer: Deferred[Ref[Any]] | None) -> None:
         outcome = start._outcome[0]
@@ -171,11 +171,11 @@ class UnorderedBrood(Brood):
     def _restart(self, child: Child) -> None:
         if self.allows_restart(child):
             child.ticket = ticket = object()
-            go_on = partial(self.cell.remind, self._back_off, child, ticket, child.backoff())
+            go_on = partial(self.cell.tell_self, self._back_off, child, ticket, child.backoff())
             if child.cell is None:
                 go_on()
             else:
-                Over(child.cell)._join(go_on)
+                SettledWait(child.cell)._join(go_on)
 
     def _back_off(self, child: Child, ticket: object, delay: float) -> None:
         if child.ticket is not ticket:
@@ -191,7 +191,7 @@ class UnorderedBrood(Brood):
         child.give_up()
         self._leaving.add(child)
         if child.cell is not None and child.cell.life.phase is not SETTLED:
-            child.cell.watch(partial(self.cell.remind, self._forget_if_settled, child))
+            child.cell.watch(partial(self.cell.tell_self, self._forget_if_settled, child))
         self._forget_if_settled(child)
 
     def _forget_if_settled(self, child: Child) -> None:

@@ -10,7 +10,7 @@ from opentelemetry import metrics, trace
 
 from exeunt import System
 from exeunt._placement.codec import Fragile
-from exeunt._runtime.root import walk
+from exeunt._runtime.lifecycle.root import walk
 from exeunt.events import ActorExited, ChildRestarted, Event
 from exeunt.otel._export import export, sdk_behind
 from exeunt.otel._tracing import TRACE, Tracing, log
@@ -60,7 +60,12 @@ class _InHost(Tracing):
         match report:
             case ("turn", key, cls, handler, backlog, seconds):
                 self._turns.record(seconds, {_CLASS: cls, "exeunt.handler": handler})
-                if backlog and (cell := self.hub.known.get(key)) and cell.packer and not cell.dead:
+                if (
+                    backlog
+                    and (cell := self.main_node.known.get(key))
+                    and cell.packer
+                    and not cell.dead
+                ):
                     self._far[key] = backlog
                 else:
                     self._far.pop(key, None)
@@ -74,7 +79,7 @@ class _InHost(Tracing):
         if isinstance(event, ActorExited | ChildRestarted):
             cell = event.ref._target
             attributes = {
-                _CLASS: cell.kind.cls.__name__,
+                _CLASS: cell.table.cls.__name__,
                 "exeunt.reason": type(event.reason).__name__,
             }
             (self._exits if isinstance(event, ActorExited) else self._restarts).add(1, attributes)
@@ -90,6 +95,6 @@ class _InHost(Tracing):
 
     def _mailboxes(self, options: object) -> Iterable[metrics.Observation]:
         sizes = Counter[str]()
-        for cell, _ in walk(self.hub.root.children if hasattr(self, "hub") else ()):
-            sizes[cell.kind.cls.__name__] += cell.backlog_size() or self._far.get(cell.key, 0)
+        for cell, _ in walk(self.main_node.root.children if hasattr(self, "main_node") else ()):
+            sizes[cell.table.cls.__name__] += cell.backlog_size() or self._far.get(cell.key, 0)
         return [metrics.Observation(size, {_CLASS: cls}) for cls, size in sizes.items()]

@@ -13,11 +13,11 @@ from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from exeunt._runtime.current import CURRENT
-from exeunt._runtime.handlers import Handler
-from exeunt._runtime.node import Node
-from exeunt._runtime.ref import Target
-from exeunt._runtime.reply import Failed
-from exeunt._runtime.requests import Request
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.ref import Target
+from exeunt._runtime.messaging.handlers import Handler
+from exeunt._runtime.messaging.reply import Failed
+from exeunt._runtime.messaging.requests import Request
 
 log = logging.getLogger("exeunt")
 
@@ -59,8 +59,8 @@ class _Trace:
     def reset(self, turn: _Turn) -> None:
         context.detach(turn.token)
         if (cell := CURRENT.get()) is not None and cell.turn is not None:
-            timing = (cell.key, cell.kind.cls.__name__, cell.turn.name, cell.backlog_size())
-            tracer: Any = cell.node.hub.tracer
+            timing = (cell.key, cell.table.cls.__name__, cell.turn.name, cell.backlog_size())
+            tracer: Any = cell.node.main_node.tracer
             tracer.receive(("turn", *timing, perf_counter() - turn.began))
 
     def __reduce__(self) -> str:
@@ -114,10 +114,10 @@ class Tracing:
     """
 
     tracer: trace.Tracer
-    hub: Node
+    main_node: Node
 
-    def attach(self, hub: Node) -> None:
-        self.hub = hub
+    def attach(self, main_node: Node) -> None:
+        self.main_node = main_node
 
     def carry(self, target: Target, handler: Handler, request: Request) -> Handler:
         attributes = {"exeunt.actor": str(target), "exeunt.handler": handler.name}

@@ -25,8 +25,8 @@ class InWorker(Tracing, SpanProcessor):
         self.receive(("span", as_data(span)))
 
     def receive(self, report: tuple[Any, ...]) -> None:
-        assert self.hub.uplink is not None
-        self.hub.call(self.hub.uplink.send, "telemetry", report)
+        assert self.main_node.uplink is not None
+        self.main_node.call(self.main_node.uplink.send, "telemetry", report)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InWorker, (self._sampler,)

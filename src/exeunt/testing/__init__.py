@@ -1,7 +1,7 @@
 """Tools for testing actors. The pytest fixtures load by themselves: see docs/testing.md."""
 
 from exeunt.testing._clock import virtual_loop
-from exeunt.testing._lull import idle
+from exeunt.testing._idle import idle
 from exeunt.testing._placement import OnSimulatedNode
 from exeunt.testing._recorder import Recorder
 from exeunt.testing._shuffle import SimulatedPanic

@@ -12,7 +12,7 @@ from heapq import heappop, heappush
 from math import inf
 from typing import Any
 
-from exeunt.testing._lull import Lull
+from exeunt.testing._idle import IdleDetector
 
 # Real seconds for which the clock waits on threads that show no sign of life.
 _PATIENCE = 1.0
@@ -29,7 +29,7 @@ def virtual_loop(
     its last sign of life.
     """
     loop = loop_factory()
-    if Lull.of(loop).on_lull is None:
+    if IdleDetector.of(loop).on_idle is None:
         _Clock(loop)
     return loop
 
@@ -59,8 +59,8 @@ class _Clock:
         self._now = 0.0
         self._timers: list[tuple[float, int, _Timer, Context]] = []
         self._serial = itertools.count()
-        self._lull = Lull.of(loop)
-        self._lull.on_lull = self._advance
+        self._detector = IdleDetector.of(loop)
+        self._detector.on_idle = self._advance
         self._known_threads = set(threading.enumerate())
         self._seen_threads: set[threading.Thread] = set()
         self._executing: set[asyncio.Future[Any]] = set()
@@ -95,7 +95,7 @@ class _Clock:
             self._loop.call_soon(timer.fire, context=context)
         elif when < inf:
             heappush(self._timers, (when, next(self._serial), timer, context))
-            self._lull.watch()
+            self._detector.watch()
         return timer
 
     def _call_later(
@@ -151,7 +151,7 @@ class _Clock:
         while timers and timers[0][0] <= when:
             _, _, timer, context = heappop(timers)
             self._loop.call_soon(timer.fire, context=context)
-        self._lull.watch()
+        self._detector.watch()
 
     def _threads_at_work(self) -> bool:
         threads = other_threads() - self._known_threads

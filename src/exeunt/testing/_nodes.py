@@ -15,9 +15,9 @@ from exeunt._placement.channel import Channel
 from exeunt._placement.downlink import Downlink
 from exeunt._placement.proxy import Proxy
 from exeunt._placement.uplink import Uplink
-from exeunt._runtime.handlers import Message
-from exeunt._runtime.node import Node
-from exeunt._runtime.waits import Over
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.waits import SettledWait
+from exeunt._runtime.messaging.handlers import Message
 from exeunt.testing._shuffle import Fate
 
 # Seconds for which a batch of frames is on its way. They are small beside any usual timeout.
@@ -28,23 +28,25 @@ _BATCH_BYTES = (1, 1000, 100_000)
 class _Wire:
     """One direction. It has one batch on its way at a time, and asks for the next when idle."""
 
-    def __init__(self, fate: Fate, hub: Node, take: Callable[[], list[Frame]]) -> None:
+    def __init__(self, fate: Fate, main_node: Node, take: Callable[[], list[Frame]]) -> None:
         self.receiver: Channel
         self.is_busy = self.is_cut = False
         self._fate = fate
-        self._hub = hub
+        self._main_node = main_node
         self._take = take
 
     def carry(self) -> None:
         if not (self.is_busy or self.is_cut) and (frames := self._take()):
             self.is_busy = True
-            delay, hub = self._fate.random.choice(_DELAYS), self._hub
-            hub.loop.call_later(delay, self._arrive, pickle.dumps(frames), context=hub.context)
+            delay, main_node = self._fate.random.choice(_DELAYS), self._main_node
+            main_node.loop.call_later(
+                delay, self._arrive, pickle.dumps(frames), context=main_node.context
+            )
 
     def _arrive(self, data: bytes) -> None:
         if not self.is_cut:
-            self.receiver.hub.context.copy().run(self.receiver.receive, pickle.loads(data))
-            self.receiver.hub.scheduler.hurry()
+            self.receiver.main_node.context.copy().run(self.receiver.receive, pickle.loads(data))
+            self.receiver.main_node.scheduler.hurry()
         self.is_busy = False
         self.carry()
 
@@ -88,9 +90,9 @@ class SimulatedWorker:
     def __init__(self, fate: Fate, channel: Downlink) -> None:
         self._fate = fate
         self._channel = channel
-        self._to_host = to_host = _ToHost(fate, channel.hub)
+        self._to_host = to_host = _ToHost(fate, channel.main_node)
         self.uplink = Context().run(_SimulatedUplink, channel.limit, lambda _: to_host)
-        self._wire = _Wire(fate, channel.hub, self._take)
+        self._wire = _Wire(fate, channel.main_node, self._take)
         self._wire.receiver, to_host.wire.receiver = self.uplink, channel
         fate.nodes[self] = None
 
@@ -115,7 +117,7 @@ class SimulatedWorker:
         self.kill()
 
     def lose(self) -> None:
-        self._channel.hub.post(self.kill)
+        self._channel.main_node.post(self.kill)
 
     def kill(self) -> None:
         """Nothing more crosses, from this instant. Its code cannot be made to vanish, so it is
@@ -124,7 +126,7 @@ class SimulatedWorker:
         if self in self._fate.nodes:
             del self._fate.nodes[self]
             self._wire.is_cut = self._to_host.wire.is_cut = True
-            self.uplink.hub.post(self._unwind)
+            self.uplink.main_node.post(self._unwind)
 
     def _take(self) -> list[Frame]:
         return self._channel.backlog.take(self._fate.random.choice(_BATCH_BYTES))
@@ -133,10 +135,12 @@ class SimulatedWorker:
         uplink = self.uplink
         uplink.end("its node was lost")
         for top in uplink.tops:
-            Over(top)._join(partial(uplink.hub.post, self._shut_down))
+            SettledWait(top)._join(partial(uplink.main_node.post, self._shut_down))
         if not uplink.tops:
             self._shut_down()
 
     def _shut_down(self) -> None:
         gone = partial(self._channel.gone, NoConnection(), "lost: its simulated node is gone")
-        System.shutdown(self.uplink.hub.system)._join(partial(self._channel.hub.post, gone))
+        System.shutdown(self.uplink.main_node.system)._join(
+            partial(self._channel.main_node.post, gone)
+        )

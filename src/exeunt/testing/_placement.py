@@ -8,9 +8,9 @@ from typing import Any, final
 
 from exeunt import Spec
 from exeunt._placement.process import MAX_MESSAGE_SIZE, packer
-from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.node import Node
-from exeunt._runtime.placement import Packer, Placement
+from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.placement import Packer, Placement
 from exeunt.testing._shuffle import fate_of
 
 
@@ -22,13 +22,15 @@ class OnSimulatedNode(Placement):
     Messages are pickled, but the node shares the test's thread and clock, so it must not block.
     """
 
-    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+    def _place(
+        self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
+    ) -> Cell:
         # Not at the top, since they load cloudpickle and `import exeunt.testing` must not.
         from exeunt._placement.downlink import place
         from exeunt.testing._nodes import SimulatedWorker
 
-        start = partial(SimulatedWorker, fate_of(hub.loop, "OnSimulatedNode()"))
-        return place(hub, spec, parent, ward, MAX_MESSAGE_SIZE, start)
+        start = partial(SimulatedWorker, fate_of(main_node.loop, "OnSimulatedNode()"))
+        return place(main_node, spec, parent, record, MAX_MESSAGE_SIZE, start)
 
     def _packer(self) -> Packer:
         return packer(MAX_MESSAGE_SIZE)

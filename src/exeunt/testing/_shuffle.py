@@ -12,12 +12,12 @@ from random import Random
 from typing import Any, NamedTuple, Protocol
 
 from exeunt import DynamicSupervisor, Pool, Supervisor
-from exeunt._runtime import signals, turns
-from exeunt._runtime.causes import Cause
-from exeunt._runtime.cell import Cell
-from exeunt._runtime.node import Node
-from exeunt._runtime.requests import BEGUN
-from exeunt._runtime.root import walk
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.lifecycle import signals, turns
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.root import walk
+from exeunt._runtime.messaging.requests import BEGUN
 from exeunt._runtime.runner import Runner
 from exeunt._runtime.scheduler import Scheduler
 
@@ -75,7 +75,7 @@ class Fate:
 
     def step(self, cell: Cell, until: float, in_task: bool) -> turns.Turn | None:
         """`turns.step`, but the handler that is next may panic as it begins."""
-        if cell.calm and cell.mailbox:
+        if cell.serving and cell.mailbox:
             handler, _, _, request = cell.mailbox[0]
             begins = (in_task or not handler.is_async) and not (request and request._outcome)
             is_code = handler.invoke is None or handler.name not in _MAY_RUN_NO_CODE
@@ -90,7 +90,7 @@ class Fate:
     def may_kill(self, node: Node) -> None:
         if self.happens(self.odds.kills) and self._may_strike(node):
             living = (cell for cell, _ in walk(node.cells_at_top()) if not cell.dead)
-            if victims := [cell for cell in living if issubclass(cell.kind.cls, self.odds.among)]:
+            if victims := [cell for cell in living if issubclass(cell.table.cls, self.odds.among)]:
                 victim = self.random.choice(victims)
                 node.post(signals.send_kill, victim, Cause("struck by the simulation"))
         if self.nodes and self.happens(self.odds.losses) and self._may_strike(node):

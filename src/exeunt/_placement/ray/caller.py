@@ -21,8 +21,8 @@ from exeunt._placement.proxy import Proxy
 from exeunt._placement.ray.ledger import WINDOW, Ledger
 from exeunt._placement.ray.node import HEARTBEAT, await_end
 from exeunt._rules.reasons import NO_CONNECTION
-from exeunt._runtime.handlers import Message
-from exeunt._runtime.text import printable
+from exeunt._runtime.base.text import printable
+from exeunt._runtime.messaging.handlers import Message
 
 # An answer is often followed by another request, whose call then saves one that would only wait.
 _LINGER = 0.002
@@ -40,7 +40,7 @@ class Caller:
         if not ray.is_initialized():
             raise RuntimeError("OnRay needs a connection to Ray. Call ray.init() before spawning.")
         self._channel = channel
-        self._hub = channel.hub
+        self._main_node = channel.main_node
         self._runtime_env = options.get("runtime_env")
         self._backlog = channel.backlog
         self._interrupting: Future[Any] | None = None
@@ -70,7 +70,7 @@ class Caller:
             self.flush()
         elif not self._flush_posted:
             self._flush_posted = True
-            self._hub.post(self.flush)
+            self._main_node.post(self.flush)
 
     def flush(self, *, wait: bool = False) -> None:
         self._flush_posted, self._queued = False, 0
@@ -137,7 +137,7 @@ class Caller:
                 self._call()
         while not self._has_ended():
             time.sleep(HEARTBEAT)
-        self._hub.post(self._gone)
+        self._main_node.post(self._gone)
 
     def _found(self, result: Future[Any]) -> None:
         if error := result.exception():
@@ -146,7 +146,7 @@ class Caller:
         with self._lock:
             self._waiting -= 1
             self._whereabouts = result.result()
-        self._hub.post(self._receive, [])
+        self._main_node.post(self._receive, [])
 
     def _got(self, again: bool, result: Future[Any]) -> None:
         if error := result.exception():
@@ -157,7 +157,7 @@ class Caller:
             self._unreachable &= not again
             letter, taken, waited = result.result()
             self._taken, self._waited = max(self._taken, taken), max(self._waited, waited)
-            self._hub.post(self._receive, self._ledger.read(letter))
+            self._main_node.post(self._receive, self._ledger.read(letter))
 
     def _receive(self, frames: list[Frame]) -> None:
         self._channel.receive(frames)
@@ -168,7 +168,7 @@ class Caller:
             self._call_if_none_waits()
         elif not self._lingering and not self._over.is_set():
             self._lingering = True
-            self._hub.alarms.after(_LINGER, self._lingered)
+            self._main_node.alarms.after(_LINGER, self._lingered)
 
     def _lingered(self) -> None:
         self._lingering = False
@@ -185,7 +185,7 @@ class Caller:
                 words = "".join(str(error).strip().splitlines()[-1:])
                 self._what = printable(f"lost: its Ray actor is gone ({words})")
                 self._over.set()
-                self._hub.post(self._channel.end_worker)
+                self._main_node.post(self._channel.end_worker)
 
     def _has_ended(self) -> bool:
         """Whether the node's process is known to be gone. It blocks, so it is for our own thread.

@@ -52,11 +52,13 @@ class RayNode:
     def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, int, float]:
         """Also returns how many bytes the node has taken, and how long it has waited, in all."""
         self._heard = monotonic()
-        return *self._outbox.exchange(number, again, letter), self._uplink.hub.deadlines.excused
+        return *self._outbox.exchange(
+            number, again, letter
+        ), self._uplink.main_node.deadlines.excused
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
         """Signals reach only the main thread, which is Ray's. This reaches Python code on any."""
-        thread = self._uplink.hub.thread
+        thread = self._uplink.main_node.thread
         for _ in range(_LOOKS):
             frame = sys._current_frames().get(thread)
             if error := self._uplink.interruption(key, killed_for, frame):
@@ -68,7 +70,7 @@ class RayNode:
     def _watch(self) -> None:
         while self._heard is None or monotonic() - self._heard < LONGEST_SILENCE:
             time.sleep(HEARTBEAT / 4)
-        self._uplink.hub.post(self._uplink.end, "its host was out of reach")
+        self._uplink.main_node.post(self._uplink.end, "its host was out of reach")
         self._outbox.close()
         time.sleep(RELEASE_GRACE)
         os._exit(1)
@@ -109,7 +111,7 @@ class _Outbox:
                     self.excuse(monotonic() - began)
 
     def excuse(self, seconds: float) -> None:
-        self.uplink.hub.deadlines.excused += seconds
+        self.uplink.main_node.deadlines.excused += seconds
 
     def close(self) -> None:
         with self._changed:
@@ -120,9 +122,9 @@ class _Outbox:
         ledger = self._ledger
         with self._changed:
             if frames := ledger.read(letter):
-                hub = self.uplink.hub
+                main_node = self.uplink.main_node
                 urgent = any(frame[0] != "message" for frame in frames)
-                (hub.call_urgently if urgent else hub.post)(
+                (main_node.call_urgently if urgent else main_node.post)(
                     self._take, frames, ledger.received_bytes
                 )
             self._latest = max(self._latest, number)

@@ -16,10 +16,10 @@ from exeunt._placement.downlink import place
 from exeunt._placement.process import MAX_MESSAGE_SIZE, check_message_size, packer
 from exeunt._placement.ray.caller import Caller
 from exeunt._placement.ray.node import RayNode
-from exeunt._runtime.cell import Cell, Ward
-from exeunt._runtime.node import Node
-from exeunt._runtime.placement import Packer, Placement
-from exeunt._runtime.spec import Spec
+from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
+from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime.lifecycle.placement import Packer, Placement
+from exeunt._runtime.lifecycle.spec import Spec
 
 _ACTOR_CLASS = ray.remote(RayNode)
 
@@ -57,9 +57,11 @@ class OnRay(Placement):
     def __repr__(self) -> str:
         return f"OnRay({', '.join(f'{key}={value!r}' for key, value in self._options.items())})"
 
-    def _place(self, hub: Node, spec: Spec[Any], parent: Cell | None, ward: Ward | None) -> Cell:
+    def _place(
+        self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
+    ) -> Cell:
         start = partial(Caller, _ACTOR_CLASS, self._options | _FIXED)
-        return place(hub, spec, parent, ward, self._limit, start)
+        return place(main_node, spec, parent, record, self._limit, start)
 
     def _packer(self) -> Packer:
         return packer(self._limit)

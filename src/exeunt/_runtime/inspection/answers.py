@@ -8,14 +8,14 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from exeunt._runtime import causes
-from exeunt._runtime.events import ActorExited, Event
-from exeunt._runtime.inspection.lookout import NOTHING, Details, Lookout, Survey
-from exeunt._runtime.root import walk
+from exeunt._runtime.base import causes
+from exeunt._runtime.inspection.loop_watchdog import NOTHING, Details, LoopWatchdog, Survey
+from exeunt._runtime.lifecycle.events import ActorExited, Event
+from exeunt._runtime.lifecycle.root import walk
 
 if TYPE_CHECKING:
-    from exeunt._runtime.cell import Cell
-    from exeunt._runtime.node import Node
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.node import Node
 
 HISTORY = 1000
 MOST_ROWS = 1000
@@ -41,9 +41,9 @@ _ORDERS: dict[str, Callable[[_Row], Any]] = {
 
 
 class Answers:
-    def __init__(self, hub: Node, lookout: Lookout) -> None:
-        self._hub = hub
-        self._lookout = lookout
+    def __init__(self, main_node: Node, loop_watchdog: LoopWatchdog) -> None:
+        self._main_node = main_node
+        self._loop_watchdog = loop_watchdog
         # Three histories, so that a flood of clean exits cannot push a crash or a name out.
         self._recent: deque[tuple[float, Cell]] = deque(maxlen=HISTORY)
         self._abnormal: deque[tuple[float, Cell]] = deque(maxlen=HISTORY)
@@ -74,7 +74,7 @@ class Answers:
         """Sorted here, so that only a screenful crosses the socket."""
         origin, _, number = str(chosen).rpartition("/")
         key = (origin, int(number)) if number.isdecimal() else None
-        rows = list(self._rows(self._lookout.survey(_PATIENCE, key)))
+        rows = list(self._rows(self._loop_watchdog.survey(_PATIENCE, key)))
         states = Counter(_state(row.cell) for row in rows)
         selected = [row for row in rows if row.cell.key == key] if key else []
         if match := match.lower():
@@ -92,15 +92,17 @@ class Answers:
     def _why(self, name: str) -> dict[str, Any]:
         entries = [*list(self._named.values()), *list(self._abnormal), *list(self._recent)]
         found = [entry for entry in entries if _is_called(entry[1], name)]
-        alive = any(_is_called(c, name) and not c.dead for c, _ in walk(self._hub.root.children))
+        alive = any(
+            _is_called(c, name) and not c.dead for c, _ in walk(self._main_node.root.children)
+        )
         return {"exit": _exit(*max(found, key=_when)) if found else None, "alive": alive}
 
     def _survey(self) -> Survey:
-        return self._lookout.survey(_PATIENCE)
+        return self._loop_watchdog.survey(_PATIENCE)
 
     def _rows(self, survey: Survey) -> Iterator[_Row]:
         placements = ["main"]  # by depth
-        for cell, depth in walk(self._hub.root.children):
+        for cell, depth in walk(self._main_node.root.children):
             details = survey.get((cell.origin, cell.number), NOTHING)
             placements[depth + 1 :] = [details.placement or placements[depth]]
             yield _Row(cell, depth, placements[-1], details)
@@ -111,7 +113,7 @@ def _when(entry: tuple[float, Cell]) -> float:
 
 
 def _is_called(cell: Cell, name: str) -> bool:
-    return name in (cell.settings.name, cell.kind.cls.__name__, str(cell))
+    return name in (cell.settings.name, cell.table.cls.__name__, str(cell))
 
 
 def _state(cell: Cell) -> str:

@@ -12,8 +12,8 @@ from itertools import dropwhile, islice
 from types import FrameType
 from typing import Any
 
-from exeunt._runtime.reply import Reply
-from exeunt._runtime.text import coroutine_frames
+from exeunt._runtime.base.text import coroutine_frames
+from exeunt._runtime.messaging.reply import Reply
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _WAITS = (Reply._wait.__code__, Reply._block.__code__)

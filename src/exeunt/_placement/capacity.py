@@ -1,0 +1,40 @@
+"""What one process knows of a bounded mailbox in another."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from exeunt._runtime.messaging.handlers import FENCE
+from exeunt._runtime.messaging.mailbox import Limit
+from exeunt._runtime.messaging.requests import Request
+
+if TYPE_CHECKING:
+    from exeunt._runtime.lifecycle.cell import Cell
+
+
+class RemoteCapacity(Limit):
+    """Counts this process's messages that have yet to begin, so that `tell` can say no at once.
+
+    A fence goes ahead of each. When that is answered, the message is leaving the mailbox.
+    """
+
+    __slots__ = ("_waiting",)
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity, "refuse")
+        self._waiting: set[Request] = set()
+
+    def taken(self) -> int:
+        return len(self._waiting)
+
+    def count(self, proxy: Cell, request: Request | None) -> Request:
+        """Count a message, and return the fence for it."""
+        fence = Request(proxy, FENCE.name, None, False)
+        fence.caller = None
+        self._waiting.add(request or fence)
+        fence._join(partial(self.discount, request or fence))
+        return fence
+
+    def discount(self, request: Request) -> None:
+        self._waiting.discard(request)

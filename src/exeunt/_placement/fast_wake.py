@@ -1,0 +1,55 @@
+"""An event loop that is cheap to wake from another thread."""
+
+from __future__ import annotations
+
+import asyncio
+import selectors
+from queue import Empty, SimpleQueue
+from typing import Any
+
+
+class FastWakeLoop(asyncio.SelectorEventLoop):
+    """While it has no I/O to watch, it sleeps on a lock, which saves five system calls a wake."""
+
+    def __init__(self) -> None:
+        self._closed = True  # for `__del__`, in case there is no descriptor to be had
+        self._sleeper = _Sleeper()
+        try:
+            super().__init__(self._sleeper)
+        except BaseException:
+            self._closed = True
+            self._sleeper.close()
+            raise
+
+    def _write_to_self(self) -> None:
+        # A sleeper sets the flag and then reads the bell, so one of the two always reaches it.
+        sleeper = self._sleeper
+        if sleeper.bell.empty():
+            sleeper.bell.put(None)
+        if sleeper.watching:
+            super()._write_to_self()  # type: ignore[misc]
+
+
+class _Sleeper(selectors.DefaultSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bell: SimpleQueue[None] = SimpleQueue()
+        self.watching = False
+
+    def register(self, *args: Any, **kwargs: Any) -> selectors.SelectorKey:
+        key = super().register(*args, **kwargs)
+        self.watching = len(self.get_map()) > 1  # the first is the loop's own
+        return key
+
+    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
+        key = super().unregister(fileobj)
+        self.watching = len(self.get_map()) > 1
+        return key
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        try:
+            self.bell.get(not self.watching and timeout != 0, timeout)
+            timeout = 0
+        except Empty:
+            pass
+        return super().select(timeout) if self.watching else []

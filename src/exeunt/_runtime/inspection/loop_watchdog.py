@@ -1,0 +1,182 @@
+"""Watches one process's nodes from a thread, and gathers what its workers say of theirs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from exeunt._runtime.base.causes import log
+from exeunt._runtime.base.text import coroutine_frames, printable
+from exeunt._runtime.inspection.frames import awaited, own_line, stack_of, thread_frames
+from exeunt._runtime.lifecycle.events import LoopBlocked
+from exeunt._runtime.lifecycle.root import walk
+from exeunt._runtime.scheduler import BLOCKED
+
+if TYPE_CHECKING:
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.node import Node
+
+Key: TypeAlias = tuple[str, int]
+
+_LOOK_EVERY = 0.025
+_REPORT_EVERY = 0.4  # from a worker that is too blocked to hear a request
+
+
+class Details(NamedTuple):
+    """What only an actor's own process knows."""
+
+    mailbox: int = 0
+    restarts: int = 0
+    turn: str | None = None
+    seconds: float | None = None
+    placement: str | None = None  # if it has one of its own
+    line: str | None = None  # at which it keeps its node's thread
+    waiting_on: str | None = None
+    stack: str | None = None
+
+
+Survey: TypeAlias = dict[Key, Details]  # an actor with nothing to tell is left out
+
+NOTHING = Details()
+
+
+class LoopWatchdog:
+    """A node is blocked for as long as it leaves a ping unanswered.
+
+    Args:
+        report: In a worker, sends a survey to the host. It is called on the lookout's thread.
+    """
+
+    def __init__(self, main_node: Node, report: Callable[[Survey], object] | None = None) -> None:
+        self._main_node = main_node
+        self._report = report
+        self._pinged: dict[Node, float] = {}
+        self._suspect: Cell | None = None
+        self.announced: Cell | None = None  # for as long as it keeps the hub
+        self._suspected_at = self._reported = 0.0
+        self._asked: tuple[float, Key | None] | None = None
+        self._wake = threading.Event()
+        self._over = False
+        self._thread = threading.Thread(target=self._watch, name="exeunt lookout", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._over = True
+        self._wake.set()
+        self._thread.join(1)
+
+    def ask(self, patience: float, chosen: Key | None) -> None:
+        """The host wants a report."""
+        self._asked = patience, chosen
+        self._wake.set()
+
+    def survey(self, patience: float, chosen: Key | None = None) -> Survey:
+        """With the stack of `chosen`. A worker that takes over `patience` is left out."""
+        main_node, began = self._main_node, monotonic()
+        workers = list(main_node.workers)
+        for worker in workers:
+            main_node.post(worker.request_survey, 0.6 * patience, chosen)
+        blockers = {node.blocker() for node in self._nodes() if self._held_for(node)}
+        found: Survey = {}
+        for cell, _ in walk(main_node.cells_at_top()):
+            notable = cell.busy or cell.backlog_size() or (cell.record and cell.record.restarts)
+            if notable or cell.settings.placement or cell in blockers or cell.key == chosen:
+                details = self._details(cell, cell in blockers, cell.key == chosen)
+                if details != NOTHING:
+                    found[cell.key] = details
+        for worker in workers:
+            while worker.surveyed_at < began and monotonic() < began + patience:
+                if (
+                    self._over
+                    or worker not in main_node.workers
+                    or self._held_for(main_node) > BLOCKED
+                ):
+                    break
+                threading.Event().wait(0.005)
+            if worker.surveyed_at > began - 2 * _REPORT_EVERY:
+                for key, far in worker.survey.items():
+                    near, details = found.get(key, NOTHING), Details(*far)
+                    found[key] = details._replace(
+                        restarts=near.restarts or details.restarts,
+                        placement=near.placement or details.placement,
+                    )
+        return found
+
+    def _details(self, cell: Cell, blocks: bool, chosen: bool) -> Details:
+        node, runner, turn = cell.node, cell.runner, cell.turn
+        running = runner.turn if runner is not None else None
+        since = runner.since if runner is not None and running is not None else None
+        name = turn.name if turn is not None and cell.in_turn() else "a job" if blocks else None
+        seconds = self._held_for(node) if since is None else node.loop.time() - since
+        placement = cell.settings.placement
+        details = Details(
+            cell.backlog_size(),
+            cell.record.restarts if cell.record is not None else 0,
+            name,
+            None if name is None else round(seconds, 3),
+            type(placement).__name__.removeprefix("On").lower() if placement else None,
+        )
+        if blocks or (chosen and node.scheduler.current is cell):
+            frames = list(thread_frames(node.thread))
+            stack, line = stack_of(frames[::-1]), own_line(frames)
+            return details._replace(line=line, waiting_on=awaited(frames), stack=stack)
+        if chosen and running is not None:
+            assert runner is not None
+            frames = list(coroutine_frames(running))
+            return details._replace(waiting_on=awaited(frames, runner.task), stack=stack_of(frames))
+        if chosen and cell.cleanup is not None:
+            for job in list(cell.cleanup.jobs)[:1]:
+                frames = list(coroutine_frames(job.task.get_coro()))
+                return details._replace(
+                    waiting_on=awaited(frames, job.task), stack=stack_of(frames)
+                )
+        return details
+
+    def _watch(self) -> None:
+        while not self._over:
+            try:
+                self._look()
+            except Exception:  # what it reads may change under it
+                log.debug("The lookout has missed a look", exc_info=True)
+            self._wake.wait(_LOOK_EVERY)
+            self._wake.clear()
+
+    def _look(self) -> None:
+        main_node = self._main_node
+        for node in self._nodes():
+            if node not in self._pinged and (
+                node is main_node or node.scheduler.current is not None
+            ):
+                self._pinged[node] = monotonic()
+                node.post(self._pinged.pop, node, None)
+        blocked = self._held_for(main_node) > BLOCKED
+        asked, self._asked = self._asked, None
+        if self._report is None:
+            self._follow_blocker()
+        elif asked or (blocked and monotonic() > self._reported + _REPORT_EVERY):
+            self._report(self.survey(*asked or (0,)))
+            self._reported = monotonic()
+
+    def _follow_blocker(self) -> None:
+        """Many short turns can keep a ping waiting too, but none of those is to blame."""
+        main_node = self._main_node
+        cell = main_node.blocker() if self._held_for(main_node) else None
+        if cell is not self._suspect:
+            self._suspect, self._suspected_at, self.announced = cell, monotonic(), None
+        held = monotonic() - self._suspected_at + _LOOK_EVERY
+        if cell is not None and cell is not self.announced and held > BLOCKED:
+            self.announced, details = cell, self._details(cell, True, False)
+            main_node.emit(LoopBlocked(cell.ref, details.turn or "", held, details.line))
+            log.warning(
+                "%s is keeping the event loop, at %s. Move blocking work to ctx.run_in_thread().",
+                *(printable(str(cell)), printable(details.line or "")),
+            )
+
+    def _nodes(self) -> list[Node]:
+        return [self._main_node, *list(self._main_node.threads)]
+
+    def _held_for(self, node: Node) -> float:
+        held = monotonic() - self._pinged.get(node, float("inf"))
+        return held if held > _LOOK_EVERY else 0.0

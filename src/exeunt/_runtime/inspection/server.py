@@ -1,0 +1,132 @@
+"""The Unix socket. A client sends one line of JSON, and gets one back."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import socket
+import stat
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from exeunt._forks import let_go_in_forks
+from exeunt._runtime.base.causes import log
+from exeunt._runtime.inspection.answers import Answers
+from exeunt._runtime.inspection.loop_watchdog import LoopWatchdog
+
+if TYPE_CHECKING:
+    from exeunt._runtime.lifecycle.node import Node
+
+_LONGEST_REQUEST = 4096
+_PATIENCE = 2.0
+
+
+def folder() -> Path:
+    """Not by `TMPDIR`, which a service and a shell may not share. Raises unless it is private."""
+    if sys.platform == "win32":
+        raise OSError("Inspection needs a Unix socket, which Windows lacks.")
+    path = Path(f"/tmp/exeunt-{os.getuid()}")
+    path.mkdir(0o700, exist_ok=True)
+    status = path.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{path} is not a folder that is yours alone. Remove it.")
+    return path
+
+
+def open_on(main_node: Node) -> None:
+    """A program must not fail for want of an inspector."""
+    try:
+        main_node.loop_watchdog = loop_watchdog = LoopWatchdog(main_node)
+        main_node.on_close.append(loop_watchdog.close)
+        answers = Answers(main_node, loop_watchdog)
+        _sweep()
+        server = InspectionServer(
+            folder() / f"{os.getpid()}-{main_node.origin[:8]}.sock", answers.to
+        )
+    except (OSError, RuntimeError) as error:  # as when there is no thread to be had
+        log.warning("This system cannot be inspected: %s", error)
+    else:
+        main_node.subscribers.subscribe(answers.note)
+        main_node.on_close.append(server.close)
+
+
+def _sweep() -> None:
+    """A program that is killed leaves its socket behind."""
+    for path in folder().glob("*.sock"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if time.time() - path.stat().st_mtime > _PATIENCE:  # or it may be about to listen
+                try:
+                    probe.connect(str(path))
+                except ConnectionRefusedError:
+                    path.unlink()
+
+
+class InspectionServer:
+    """One client at a time, so inspection never takes more than one thread's share."""
+
+    def __init__(self, path: Path, answer: Callable[[dict[str, Any]], object]) -> None:
+        self._path, self._answer, self._pid = path, answer, os.getpid()
+        self._closed = False
+        self._listener = socket.socket(socket.AF_UNIX)
+        try:
+            self._listener.bind(str(path))
+            path.chmod(0o600)
+            self._listener.listen()
+        except OSError:
+            self._listener.close()
+            raise
+        let_go_in_forks(self._listener, socket.socket.close)
+        atexit.register(self._remove)  # a system that is stuck never closes
+        self._thread = threading.Thread(target=self._serve, name="exeunt inspector", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
+            knock.settimeout(0.1)
+            knock.connect(str(self._path))
+        self._thread.join(0.5)
+        self._remove()
+        atexit.unregister(self._remove)
+
+    def _remove(self) -> None:
+        if os.getpid() == self._pid:
+            self._path.unlink(missing_ok=True)
+
+    def _serve(self) -> None:
+        with self._listener:
+            while not self._closed:
+                try:
+                    with self._listener.accept()[0] as client:
+                        if not self._closed and _is_ours(client):
+                            self._talk(client)
+                except OSError:
+                    threading.Event().wait(0.05)  # as when there are no descriptors to be had
+
+    def _talk(self, client: socket.socket) -> None:
+        client.settimeout(_PATIENCE)
+        with client.makefile("rb") as lines:
+            line = lines.readline(_LONGEST_REQUEST)
+        if not line:
+            return
+        try:
+            answer = self._answer(json.loads(line))
+        except Exception as error:
+            answer = {"error": f"It could not answer: {error!r}"}
+        client.sendall(f"{json.dumps(answer)}\n".encode())
+
+
+def _is_ours(client: socket.socket) -> bool:
+    """Elsewhere than on Linux, the folder's mode alone keeps others out."""
+    if sys.platform != "linux":
+        return True
+    credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return bool(struct.unpack("3i", credentials)[1] == os.getuid())

@@ -1,0 +1,219 @@
+"""The replies that follow an actor's life: its start, its publication and its settling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from exeunt._rules.lifecycle import EXITING, PUBLISHED, RUNNING, SETTLED, Phase
+from exeunt._rules.reasons import NORMAL
+from exeunt._runtime.base import alarms, causes
+from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.errors import ActorStuck, StartError
+from exeunt._runtime.lifecycle import signals
+from exeunt._runtime.messaging.reply import LOOK_EVERY, Failed, Reply
+
+if TYPE_CHECKING:
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.spec import Spec
+
+_FORSAKEN = Cause("stopped with {} ← its spawn was given up on, and it has no name", NORMAL)
+# Iterations of the loop in which someone who has kept the reply can still come back for it.
+_LAST_CHANCE = 10
+
+
+class SpawnReply(Reply[Any]):
+    """Counts those who have the ref or are waiting for it. If all give up, no one could ever stop
+    an actor that has no name, so it is stopped once its start is over.
+    """
+
+    __slots__ = ("_takers",)
+
+    _takers: int
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._takers += 1
+        return self._wait()
+
+    def result(self) -> Any:
+        self._takers += bool(self._outcome)  # or else it joins
+        return super().result()
+
+    def _join(self, waiter: Callable[[], object]) -> None:
+        self._takers += 1
+        super()._join(waiter)
+
+    def _forsaken(self, *, waited: bool) -> None:
+        self._takers -= waited
+        if self._takers <= 0:
+            super()._join(partial(self._node.post, self._stop_unless_taken, _LAST_CHANCE))
+
+    def _stop_unless_taken(self, chances: int) -> None:
+        if self._takers > 0 or type(ref := self._outcome[0]) is Failed or ref._target.dead:
+            return
+        cell, node = ref._target, self._node
+        if chances and node.thread == get_ident():
+            node.loop.call_soon(self._stop_unless_taken, chances - 1, context=node.context)
+            return
+        ends_with_parent = cell.parent is not None and cell.parent.life.phase > RUNNING
+        if cell.settings.name is None and cell.record is None and not ends_with_parent:
+            cell.do(signals.stop, NORMAL, _FORSAKEN)  # the one reason that disturbs no link
+
+
+class StartReply(SpawnReply):
+    """The reply to a spawn."""
+
+    __slots__ = ("cell", "spec")
+
+    def __init__(self, cell: Cell, spec: Spec[Any]) -> None:
+        # Reply.__init__, in line, as in Request.
+        self._node, self._outcome, self._waiters = cell.node, [], []
+        self._drivers = self._alarm = None
+        self._takers = 0
+        self.cell = cell
+        self.spec: Spec[Any] | None = spec  # until the instance is made
+
+    def fail(self) -> None:
+        """The actor ended while it was starting, and has now settled or is stuck."""
+        cell, cause_chain = self.cell, causes.cause_chain(self.cell)
+        if cell.stuck or cell.life.reason is None:
+            self._fail(stuck_error(cell))
+        else:
+            error = StartError(f"{cell} failed to start: {cause_chain}", reason=cell.life.reason)
+            self._fail(error._because(cause_chain))
+
+    def _subject(self) -> str:
+        return f"the start of {self.cell}"
+
+    def _hasten(self) -> bool:
+        if self.spec is not None:
+            self._node.scheduler.run_now(self.cell)
+        return True
+
+    def _source(self) -> Cell:
+        return self.cell
+
+    def _blocker(self, waiter: Cell) -> Cell:
+        return self.cell
+
+
+class ExitWait(Reply[Any]):
+    """The reason for an actor's exit, once it has reached the phase `until`.
+
+    The cell knows of it only while someone waits, so a poll with a timeout leaves nothing behind.
+    """
+
+    __slots__ = ("_cell", "_patient", "_until")
+
+    def __init__(self, cell: Cell, until: Phase) -> None:
+        self._node, self._outcome, self._waiters = cell.node, [], []
+        self._drivers = self._alarm = None
+        self._cell = cell
+        self._until = until
+
+    def _subject(self) -> str:
+        return f"the exit of {self._cell}"
+
+    def _look(self) -> None:
+        life = self._cell.life
+        if life.phase >= self._until:
+            self._finish(life.reason)
+
+    def _hasten(self) -> bool:
+        cell = self._cell
+        phase, mailbox = cell.life.phase, cell.mailbox
+        if phase >= PUBLISHED:
+            self._look()
+            return self._node.scheduler.has_time()
+        only_a_marker = mailbox is not None and len(mailbox) == 1 and mailbox[0][0].invoke
+        if phase is EXITING or (phase is RUNNING and only_a_marker):
+            self._node.scheduler.run_now(cell)
+            self._look()
+        return True
+
+    def _attend(self) -> None:
+        cell = self._cell
+        self._patient = cell.stuck
+        cell.watch(self._changed)
+        self._look()
+        if self._outcome:
+            cell.unwatch(self._changed)
+        elif self._patient:
+            self._node.main_node.call(self._wait_a_grace)
+        elif cell.stuck:  # on another thread, just now
+            self._changed()
+
+    def _give_up(self) -> None:
+        self._cell.unwatch(self._changed)
+        alarms.cancel(self._alarm)
+
+    def _source(self) -> Cell:
+        return self._cell
+
+    def _blocker(self, waiter: Cell) -> Cell | None:
+        return self._cell
+
+    def _look_from_afar(self) -> float:
+        # A warden tells the watchers itself, and gives those who ask again their grace.
+        return LOOK_EVERY if self._node.watchdog else super()._look_from_afar()
+
+    def _wait_a_grace(self) -> None:
+        """Whoever asks again about a stuck actor may just have freed it."""
+        self._alarm = self._node.main_node.deadlines.after(self._cell.grace, self._out_of_patience)
+
+    def _out_of_patience(self) -> None:
+        self._patient = False
+        self._changed()
+
+    def _changed(self) -> None:
+        self._look()
+        if self._cell.stuck and not self._outcome and not self._patient:
+            self._fail(stuck_error(self._cell))
+        if self._outcome:
+            self._cell.unwatch(self._changed)
+
+
+class SettledWait(ExitWait):
+    """A supervisor's wait for a child (V3): `True` once it has settled, `False` if it is stuck."""
+
+    __slots__ = ()
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell, SETTLED)
+
+    def _look(self) -> None:
+        if self._cell.life.phase is SETTLED or self._cell.stuck:
+            self._finish(not self._cell.stuck)
+
+    def _blocker(self, waiter: Cell) -> None:
+        return None  # it ends with the kill, so it is no deadlock
+
+
+def stuck_error(cell: Cell) -> ActorStuck:
+    return ActorStuck(
+        f"{cell} has not settled, because {describe_stuck(culprits([cell]))}. "
+        "Let CancelledError end that code; the Stuck event and the log have its stack."
+    )
+
+
+def culprits(cells: list[Cell]) -> list[Cell]:
+    """The actors at or below `cells` whose own code is stuck."""
+    found = []
+    while cells:
+        cell = cells.pop()
+        if (cleanup := cell.cleanup) is not None:
+            cells.extend(list(cleanup.stuck_children))
+            if cleanup.overdue:
+                found.append(cell)
+    return list(dict.fromkeys(found))
+
+
+def describe_stuck(cells: list[Cell]) -> str:
+    return "; ".join(
+        f"{cell} is stuck in {', '.join(cell.cleanup.overdue.values())} "
+        f"({causes.cause_chain(cell) or cell.node.blocked})"
+        for cell in cells
+        if cell.cleanup is not None
+    )

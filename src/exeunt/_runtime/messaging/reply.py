@@ -1,0 +1,346 @@
+"""An answer that is on its way, for any loop or thread to wait on."""
+
+from __future__ import annotations
+
+import asyncio
+from asyncio import Future
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from functools import partial
+from threading import Lock, get_ident
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from exeunt._runtime.base.errors import ActorStuck, Deadlock
+from exeunt._runtime.base.interrupts import waits_for_actor_code
+from exeunt._runtime.base.text import printable, thread_stack
+from exeunt._runtime.current import CURRENT
+
+if TYPE_CHECKING:
+    from exeunt._runtime.base.alarms import Alarm
+    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.lifecycle.node import Node
+
+R_co = TypeVar("R_co", covariant=True)
+
+# A bare future belongs to the node's own loop.
+Waiter: TypeAlias = "Future[None] | Callable[[], object]"
+
+# How often a waiter on another thread looks whether the node's thread is still able to answer.
+LOOK_EVERY = 0.2
+
+_MOMENT = 0.0005
+_SKIPS_AFTER_A_MISS = 100
+
+
+class Later:
+    """A handler's result that stands for an answer still to come."""
+
+    __slots__ = ()
+
+    _holds_turn = False  # if true, returning it from a plain handler is awaiting it
+
+
+class Failed:
+    """An outcome that is raised, not returned."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            # Raised from a coroutine, it would read as a result.
+            cause, error = error, RuntimeError("The handler raised StopIteration")
+            error.__cause__ = cause
+        self.error = error
+
+
+class Reply(Later, Coroutine[Any, Any, R_co]):
+    """The answer to something that has already begun.
+
+    Await it from any event loop, block on `result()` from a thread, or ignore it. Giving up on it
+    never cancels the actor.
+    """
+
+    __slots__ = ("_alarm", "_drivers", "_node", "_outcome", "_waiters")
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        # Any thread may append, and the first entry counts: one answer, without a lock (R1).
+        self._outcome: list[Any] = []
+        self._waiters: list[Waiter] = []
+        self._drivers: dict[object, Generator[Any, None, R_co]] | None = None
+        self._alarm: Alarm | None = None  # a deadline, which ends with the answer
+
+    def result(self) -> R_co:
+        """Block until the answer is there. On the loop that must produce it, raise `Deadlock`."""
+        self._look()
+        if not self._outcome:
+            if self._node.thread == get_ident():
+                raise Deadlock(
+                    f"result() would block the event loop that must produce {self._subject()}. "
+                    "Await the reply, or return it from a plain handler."
+                )
+            self._block()
+        outcome = self._outcome[0]
+        if type(outcome) is Failed:
+            raise outcome.error
+        return outcome  # type: ignore[no-any-return]
+
+    def send(self, value: Any, /) -> Any:
+        """Part of the coroutine protocol, by which a task can run a reply."""
+        return self._drive(None)
+
+    def throw(
+        self,
+        error: BaseException | type[BaseException],
+        value: object = None,
+        traceback: TracebackType | None = None,
+        /,
+    ) -> Any:
+        """Part of the coroutine protocol."""
+        return self._drive(error() if isinstance(error, type) else error)
+
+    def close(self) -> None:
+        """Give up on the answer."""
+        self._leave(None)
+
+    def __repr__(self) -> str:
+        return f"<Reply: {self._subject()}, {'done' if self._outcome else 'pending'}>"
+
+    # What the kinds of reply fill in.
+
+    def _subject(self) -> str:
+        return "the answer"
+
+    def _look(self) -> None:
+        """Finish now if the answer can simply be read. Safe on any thread."""
+
+    def _hasten(self) -> bool:
+        """A waiter on the node's thread is about to suspend. Returns whether it may do without."""
+        return True
+
+    def _attend(self) -> None:
+        """Someone has begun to wait. Safe on any thread."""
+
+    def _give_up(self) -> None:
+        """The last waiter has left without the answer. Safe on any thread."""
+
+    def _forsaken(self, *, waited: bool) -> None:
+        """Someone will not take the answer, though it may be there. Safe on any thread."""
+
+    def _deadlocked(self, error: Deadlock) -> None:
+        """A waiter is about to get `error` instead of the answer."""
+
+    def _source(self) -> Cell | None:
+        """The actor that the answer must come from."""
+        return None
+
+    def _blocker(self, waiter: Cell) -> Cell | None:
+        """The actor whose running turn must end before there can be an answer."""
+        return None
+
+    def _look_from_afar(self) -> float:
+        """Fail if the node's thread is too blocked to do so. Returns when to look again."""
+        cell = self._source()
+        if self._node.blocked or (cell is not None and self._node.is_blocked(cell)):
+            stack = printable(thread_stack(self._node.thread))
+            message = f"Gave up on {self._subject()}: its thread is blocked at\n{stack}"
+            self._fail(ActorStuck(message))
+        return LOOK_EVERY
+
+    # Answering. Safe on any thread.
+
+    def _finish(self, outcome: object) -> bool:
+        """Answer, unless it has been done."""
+        outcomes = self._outcome
+        if outcomes:
+            return False
+        outcomes.append(outcome)
+        if self._alarm is not None or self._waiters:
+            self._notify()
+        return outcomes[0] is outcome
+
+    def _fail(self, error: BaseException) -> bool:
+        return self._finish(Failed(error))
+
+    def _notify(self) -> None:
+        if self._alarm is not None:
+            self._alarm[2] = None
+        waiters = self._waiters
+        while waiters:
+            try:
+                waiter = waiters.pop(0)  # whoever takes a waiter wakes it, so it is woken once
+            except IndexError:
+                return
+            if not isinstance(waiter, Future):
+                waiter()
+            elif self._node.thread != get_ident():
+                _wake(waiter, self._node.thread, self._node)
+            elif not waiter.done():
+                waiter.set_result(None)
+
+    # Waiting.
+
+    def _join(self, waiter: Callable[[], object]) -> None:
+        """Call `waiter` once there is an answer, on the thread that finds that out."""
+        self._waiters.append(waiter)
+        if self._outcome:
+            self._notify()
+        else:
+            self._attend()
+
+    def _leave(self, waiter: Waiter | None) -> None:
+        if self._node.forked:
+            return
+        if not self._outcome:
+            with suppress(ValueError):
+                self._waiters.remove(waiter)  # type: ignore[arg-type]
+            if not self._waiters:
+                self._give_up()
+        self._forsaken(waited=waiter is not None)
+
+    @waits_for_actor_code
+    def _block(self) -> None:
+        self._node.check_not_forked()
+        answered = Lock()
+        answered.acquire()
+        waiter = answered.release
+        try:
+            self._join(waiter)
+            patience = _MOMENT
+            while not answered.acquire(True, patience):
+                patience = self._look_from_afar()
+        except BaseException:
+            self._leave(waiter)
+            raise
+
+    def _linger(self) -> None:
+        """On the hub: a thread that answers at once does so sooner than a loop can sleep and wake.
+
+        One that did not is spared this for a while.
+        """
+        node = self._node
+        if node.main_node.thread != get_ident():
+            return
+        if node.misses:
+            node.misses -= 1
+        elif node.main_node.scheduler.has_time():
+            answered = Lock()
+            answered.acquire()
+            self._waiters.append(waiter := answered.release)
+            if not self._outcome and not answered.acquire(True, _MOMENT):
+                node.misses = _SKIPS_AFTER_A_MISS
+                with suppress(ValueError):
+                    self._waiters.remove(waiter)
+
+    def _wait(self) -> Generator[Any, None, R_co]:
+        outcomes, node, thread = self._outcome, self._node, get_ident()
+        here = node.thread == thread
+        # A loop over replies that are all ready would otherwise keep the event loop for good.
+        go_on = not here or (node.scheduler.has_time() if outcomes else self._hasten())
+        cell = CURRENT.get()
+        # An answer from another node must not overtake what that node had sent before it (S7).
+        home = None if here else _home(cell, node)
+        if not outcomes and node.forked:
+            node.check_not_forked()
+        if not outcomes or (home is not None and home.inbox):
+            future: Future[None] = Future(loop=node.loop if here else asyncio.get_running_loop())
+            waiter = future if here else partial(_wake, future, thread, home)
+            runner = cell.runner if cell is not None and here else None
+            if cell is None or runner is None or runner.task is not asyncio.current_task():
+                runner = None
+            elif cycle := _find_cycle(cell, self):
+                error = Deadlock(cycle)
+                self._deadlocked(error)
+                raise error
+            else:
+                runner.waiting_on = self
+            try:
+                self._waiters.append(waiter)
+                self._attend()
+                if not here:
+                    self._keep_looking(future)
+                if outcomes:
+                    self._notify()
+                if not future.done():
+                    future._asyncio_future_blocking = True  # what awaiting it would do
+                    yield future
+            except BaseException:
+                self._leave(waiter)
+                raise
+            finally:
+                if runner is not None:
+                    runner.waiting_on = None
+        elif not go_on or type(outcomes[0]) is Failed or (cell is not None and cell.life.force):
+            try:
+                yield  # this also lets in the cancellation of a waiter that has just been killed
+            except BaseException:
+                self._forsaken(waited=True)
+                raise
+        outcome = outcomes[0]
+        if type(outcome) is Failed:
+            raise outcome.error
+        return outcome  # type: ignore[no-any-return]
+
+    __await__ = _wait
+
+    def _keep_looking(self, future: Future[None]) -> None:
+        if not future.done():
+            future.get_loop().call_later(self._look_from_afar(), self._keep_looking, future)
+
+    def _drive(self, error: BaseException | None) -> Any:
+        """Step `__await__` for the running task. Unlike a coroutine, a reply may have several."""
+        if self._drivers is None:
+            self._drivers = {}
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:
+            task = None
+        steps = self._drivers.pop(task, None)
+        if steps is None and error is not None:
+            self._leave(None)
+            raise error
+        steps = steps or self.__await__()
+        awaited = steps.send(None) if error is None else steps.throw(error)
+        self._drivers[task] = steps
+        return awaited
+
+
+def _home(cell: Cell | None, other: Node) -> Node | None:
+    """The node whose thread this is."""
+    node = other.main_node if cell is None else cell.node
+    return node if node.thread == get_ident() else None
+
+
+def _wake(future: Future[None], thread: int, home: Node | None) -> None:
+    if home is not None:
+        home.post(_wake, future, thread, None)  # a closed node runs this on any thread
+    elif thread == get_ident():
+        _resolve(future)
+    else:
+        with suppress(RuntimeError):  # the waiter's loop has closed
+            future.get_loop().call_soon_threadsafe(_resolve, future)
+
+
+def _resolve(future: Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _find_cycle(waiter: Cell, reply: Reply[Any] | None) -> str | None:
+    """Follow the turns that wait on each other, and describe them if they lead back here (R2)."""
+    waits: dict[Cell, Reply[Any]] = {}
+    cell: Cell | None = waiter
+    while cell is not None and cell not in waits:
+        if reply is None or reply._outcome or cell.life.force or reply._node.thread != get_ident():
+            return None
+        waits[cell] = reply
+        cell = reply._blocker(waiter)
+        reply = cell.runner.waiting_on if cell is not None and cell.runner else None
+    if cell is not waiter:
+        return None
+    steps = (f"{c} in {c.turn and c.turn.name}() awaits {r._subject()}" for c, r in waits.items())
+    return (
+        f"{', and '.join(steps)}. An actor runs one turn at a time, so this can never end. "
+        "Use tell(), ctx.start_job() or ctx.defer() instead of awaiting."
+    )

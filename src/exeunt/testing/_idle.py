@@ -1,0 +1,67 @@
+"""Tells when an event loop has nothing to run, through the loop's public methods alone."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+# One in which the last callback is scheduled, one in which it runs and may make input ready, and
+# one in which that input is read.
+_QUIET_ITERATIONS = 3
+
+
+class IdleDetector:
+    """Every task and future goes on by way of `call_soon`. A lull is when no one calls that."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.waiters: list[asyncio.Future[None]] = []
+        self.on_idle: Callable[[], object] | None = None
+        self._call_soon = loop.call_soon
+        self._quiet = 0
+        self._watching = False
+        vars(loop).update(call_soon=self._noted, _exeunt_idle=self)
+
+    @staticmethod
+    def of(loop: asyncio.AbstractEventLoop) -> IdleDetector:
+        return vars(loop).get("_exeunt_idle") or IdleDetector(loop)
+
+    def watch(self) -> None:
+        self._quiet = 0
+        if not self._watching:
+            self._watching = True
+            self._call_soon(self._look)
+
+    def _noted(
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.Handle:
+        handle = self._call_soon(callback, *args, context=context)
+        if self.waiters or self.on_idle:
+            self.watch()
+        return handle
+
+    def _look(self) -> None:
+        self._quiet += 1
+        if self._quiet <= _QUIET_ITERATIONS:
+            self._call_soon(self._look)
+            return
+        self._watching = False
+        waiters = [waiter for waiter in self.waiters if not waiter.done()]
+        self.waiters.clear()
+        for waiter in waiters:
+            waiter.set_result(None)
+        if not waiters and self.on_idle:
+            self.on_idle()
+
+
+async def idle() -> None:
+    """Wait until nothing can run without time passing. A virtual clock does not move meanwhile.
+
+    It works on any loop. It does not wait for threads, or for input that has yet to arrive.
+    """
+    loop = asyncio.get_running_loop()
+    detector = IdleDetector.of(loop)
+    detector.waiters.append(waiter := loop.create_future())
+    detector.watch()
+    await waiter
