@@ -5,3 +5,4 @@ operations, yields again and tears down. Only the middle part is timed, and it c
 """
 
 RING_SIZE = 1000
+BYSTANDERS = 3_000  # idle actors beside a flood of tells, which the garbage collector must visit

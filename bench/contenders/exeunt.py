@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from bench.contenders import RING_SIZE
+from bench.contenders import BYSTANDERS, RING_SIZE
 from exeunt import Actor, Ref, System
 
 
@@ -19,11 +19,24 @@ class Counter(Actor):
         self.count += amount
         return self.count
 
+    async def add_later(self, amount: int) -> int:
+        await asyncio.sleep(0)
+        self.count += amount
+        return self.count
+
     def note(self, amount: int) -> None:
         self.count += amount
 
     def crunch(self) -> int:
         return sum(n * n for n in range(1_000_000))
+
+
+class Front(Actor):
+    def __init__(self, counter: Ref[Counter]) -> None:
+        self.counter = counter
+
+    async def add(self, amount: int) -> int:
+        return await self.counter.ask(Counter.add_async, amount)
 
 
 class Relay(Actor):
@@ -51,8 +64,35 @@ def ask_async(n: int) -> AsyncIterator[None]:
     return ask_plain(n, Counter.add_async)
 
 
+def ask_suspending(n: int) -> AsyncIterator[None]:
+    return ask_plain(n, Counter.add_later)
+
+
+async def ask_nested(n: int) -> AsyncIterator[None]:
+    async with System() as system:
+        front = await system.spawn(Front.spec(await system.spawn(Counter.spec())))
+        yield
+        for _ in range(n):
+            total = await front.ask(Front.add, 1)
+        yield
+        assert total == n
+
+
+async def ask_address(n: int) -> AsyncIterator[None]:
+    async with System() as system:
+        await system.spawn(Counter.spec().options(name="counter"))
+        counter = system.address("counter", Counter)
+        yield
+        for _ in range(n):
+            total = await counter.ask(Counter.add, 1)
+        yield
+        assert total == n
+
+
 async def tell(n: int) -> AsyncIterator[None]:
     async with System() as system:
+        for _ in range(BYSTANDERS):
+            await system.spawn(Counter.spec())
         counter = await system.spawn(Counter.spec())
         yield
         for _ in range(n):

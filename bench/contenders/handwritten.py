@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from inspect import iscoroutine
 from typing import Any
 
-from bench.contenders import RING_SIZE
+from bench.contenders import BYSTANDERS, RING_SIZE
 
 
 class Handwritten:
@@ -46,8 +46,21 @@ class Counter(Handwritten):
         self.count += amount
         return self.count
 
+    async def add_later(self, amount: int) -> int:
+        await asyncio.sleep(0)
+        self.count += amount
+        return self.count
+
     def note(self, amount: int) -> None:
         self.count += amount
+
+
+class Front(Handwritten):
+    counter: Counter
+
+    async def add(self, amount: int) -> int:
+        total: int = await self.counter.ask(Counter.add_async, amount)
+        return total
 
 
 class Relay(Handwritten):
@@ -75,14 +88,30 @@ def ask_async(n: int) -> AsyncIterator[None]:
     return ask_plain(n, Counter.add_async)
 
 
+def ask_suspending(n: int) -> AsyncIterator[None]:
+    return ask_plain(n, Counter.add_later)
+
+
+async def ask_nested(n: int) -> AsyncIterator[None]:
+    front = Front()
+    front.counter = Counter()
+    yield
+    for _ in range(n):
+        total = await front.ask(Front.add, 1)
+    yield
+    assert total == n
+    await asyncio.gather(front.stop(), front.counter.stop())
+
+
 async def tell(n: int) -> AsyncIterator[None]:
-    counter = Counter()
+    counter, bystanders = Counter(), [Counter() for _ in range(BYSTANDERS)]
+    await asyncio.sleep(0)
     yield
     for _ in range(n):
         counter.tell(Counter.note, 1)
     assert await counter.ask(Counter.add, 0) == n
     yield
-    await counter.stop()
+    await asyncio.gather(*(actor.stop() for actor in (counter, *bystanders)))
 
 
 async def ring(n: int) -> AsyncIterator[None]:

@@ -14,29 +14,33 @@ from exeunt._rules.reasons import (
     Shutdown,
 )
 from exeunt._rules.restart import Backoff
-from exeunt._runtime.api.actor import Actor, raises
-from exeunt._runtime.api.context import Context
-from exeunt._runtime.api.running import run
-from exeunt._runtime.api.snapshot import ActorInfo, Snapshot
-from exeunt._runtime.api.system import System
-from exeunt._runtime.base.errors import (
+from exeunt._runtime import (
+    Actor,
+    ActorInfo,
     ActorStopped,
     ActorStuck,
+    Address,
     AskTimeout,
+    Context,
     Deadlock,
+    Deferred,
+    Down,
+    Exit,
+    Job,
+    Monitor,
     NameTaken,
+    Process,
+    Ref,
+    Reply,
     ShutdownIncomplete,
+    Snapshot,
+    Spec,
     StartError,
+    System,
+    Timer,
+    raises,
+    run,
 )
-from exeunt._runtime.lifecycle.names import Address
-from exeunt._runtime.lifecycle.notices import Down, Exit, Monitor
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.messaging.reply import Reply
-from exeunt._runtime.messaging.requests import Deferred
-from exeunt._runtime.owned.jobs import Job
-from exeunt._runtime.owned.processes import Process
-from exeunt._runtime.owned.timers import Timer
 from exeunt._supervision.child import ChildError, ChildInfo
 from exeunt._supervision.dynamic import DynamicSupervisor
 from exeunt._supervision.pool import Pool

@@ -1,6 +1,6 @@
 """What the runtime reports to the callbacks given to `system.subscribe`."""
 
-from exeunt._runtime.lifecycle.events import (
+from exeunt._runtime import (
     ActorExited,
     ActorStarted,
     ChildRestarted,

@@ -11,9 +11,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.interpreted import COMPILED
+
 ROOT = Path(__file__).parents[2]
 
-LEASE = ("lifecycle/exits.py", "    if cell.leased:\n        leases.end(cell)\n", "")
+LEASE = ("lifecycle/exits.py", "node.leases.end_turn(cell)", "pass")
 # A lease that outlives its actor is seen at once, and so hides the harm that it would go on to do.
 BLIND = "import tests.runtime.promises as p; p.stray_deadlines = lambda hub: []; "
 MUTANTS = [
@@ -22,9 +24,9 @@ MUTANTS = [
     (
         "a send is lost",
         (
-            "lifecycle/turns.py",
-            "_, args, kwargs, request = mailbox.popleft()",
-            "_, args, kwargs, request = mailbox[0]; mailbox.popleft()",
+            "kernel.py",
+            "message = cell.mailbox.popleft()",
+            "message = cell.mailbox[0]; cell.mailbox.popleft()",
         ),
         "",
         "lost == []",
@@ -35,7 +37,7 @@ MUTANTS = [
 def is_found(mutant):
     name, (file, old, new), prelude, check = mutant
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(ROOT / "src" / "exeunt", package := Path(folder, "exeunt"))
+        shutil.copytree(ROOT / "src" / "exeunt", package := Path(folder, "exeunt"), ignore=COMPILED)
         source = (path := package / "_runtime" / file).read_text()
         if source.count(old) != 1:
             return f"FAIL {name}: the text of its fix must stand exactly once in {file}"

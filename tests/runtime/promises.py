@@ -9,7 +9,7 @@ from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime.lifecycle import spawning
 from exeunt._runtime.lifecycle.cell import Cell
 from exeunt.events import ActorExited, DeadLetter
-from exeunt.testing._shuffle import Fate
+from exeunt.testing._shuffle import Fate, SimulatedPanic
 from tests.runtime.programs import Letter
 
 NODE_LOST = "lost: its simulated node is gone"
@@ -33,16 +33,17 @@ def family_ties():
 @contextmanager
 def struck_letters_counted():
     """A panic that is struck as a turn begins stands for that turn, so its message was handled."""
-    panics = Fate.panics
+    turn_begins = Fate.turn_begins
 
-    def counting(fate, cell):
-        struck = panics(fate, cell)
-        if struck and not (cell.runner and cell.runner.turn):
-            for letter in (one for one in cell.mailbox[0][1] if isinstance(one, Letter)):
+    def counting(fate, cell, message):
+        try:
+            turn_begins(fate, cell, message)
+        except SimulatedPanic:
+            for letter in (one for one in message[1] if isinstance(one, Letter)):
                 letter.program.handled[letter.number] += 1
-        return struck
+            raise
 
-    with patch.object(Fate, "panics", counting):
+    with patch.object(Fate, "turn_begins", counting):
         yield
 
 
@@ -88,6 +89,7 @@ def stray_deadlines(main_node):
                 function, args = callback.func, callback.args
             subjects += [*args, getattr(getattr(function, "__self__", None), "_cell", None)]
         subjects += [proxy for link in node.workers for proxy, _ in link._watchdog._deadlines]
+        subjects += [*node.kill_alarms, *node.turn_alarms, *node.cancellers]
         subjects += node.uplink._leases if node.uplink else ()
     return [str(one) for one in subjects if isinstance(one, Cell) and one.life.phase is SETTLED]
 

@@ -20,7 +20,7 @@ from exeunt import (
     Shutdown,
     StartError,
 )
-from exeunt._runtime.lifecycle import turns
+from exeunt._runtime import Cell
 from exeunt.events import ActorExited, DeadLetter
 from exeunt.testing import idle
 from tests.probe import (
@@ -125,8 +125,8 @@ async def test_x2_a_failed_start_skips_on_stop(system, events, boom, where):
 
 
 async def test_x2_a_fault_in_the_runtime_is_a_panic_that_skips_on_stop(system, boom, monkeypatch):
-    ref, log = await probe(system)
-    monkeypatch.setattr(turns, "_take_messages", explode)
+    ref, log = await probe(system, turn_timeout=1)
+    monkeypatch.setattr(Cell, "turn_began", explode)
     error = await stopped(ref.ask(Probe.note_async, 1))
     assert (error.reason, log) == (PANIC, [])
     assert "panic in the runtime" in ref.explain()

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from exeunt._runtime.base.text import printable
-from exeunt._runtime.inspection.server import folder
+from exeunt._runtime import printable
+from exeunt._runtime.inspection import folder
 
 _PATIENCE = 15
 

@@ -16,7 +16,7 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import DataTable, Footer, Input, Static
 
 from exeunt._cli.inspector import activity, ask, one_line
-from exeunt._runtime.base.text import printable
+from exeunt._runtime import printable
 
 ROWS = 200
 

@@ -13,7 +13,7 @@ import click
 from exeunt import ActorStuck, Killed, ShutdownIncomplete, StartError, System
 from exeunt._cli.target import load
 from exeunt._rules.reasons import gave_up
-from exeunt._runtime.api.running import run_tree
+from exeunt._runtime import run_tree
 from exeunt.events import ActorExited, ActorStarted, ChildRestarted, DeadLetter, Event
 
 log = logging.getLogger("exeunt")

@@ -14,7 +14,7 @@ from mcp.types import Tool
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from exeunt._runtime.base.text import show
+from exeunt._runtime import show
 from exeunt.swarm import Swarm, SwarmError, Task
 
 T = TypeVar("T")

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from exeunt._placement.proxy import Proxy
-    from exeunt._runtime.messaging.delivery import Why
-    from exeunt._runtime.messaging.handlers import Message
+    from exeunt._runtime import Message, Why
 
 Frame: TypeAlias = tuple[Any, ...]
 

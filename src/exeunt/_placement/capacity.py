@@ -5,12 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from exeunt._runtime.messaging.handlers import FENCE
-from exeunt._runtime.messaging.mailbox import Limit
-from exeunt._runtime.messaging.requests import Request
+from exeunt._runtime import FENCE, Limit, Request
 
 if TYPE_CHECKING:
-    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime import Cell
 
 
 class RemoteCapacity(Limit):

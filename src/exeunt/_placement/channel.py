@@ -21,19 +21,30 @@ from exeunt._placement.codec import Packed
 from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
-from exeunt._runtime.base.causes import Cause, log
-from exeunt._runtime.base.errors import ActorStopped
-from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle import links, signals, spawning
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.events import DeadLetter
-from exeunt._runtime.lifecycle.names import Route
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.ref import Ref, Target
-from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import FENCE, Handler, Message
-from exeunt._runtime.messaging.reply import Failed
-from exeunt._runtime.messaging.requests import BEGUN, DEFERRED, QUEUED, Request
+from exeunt._runtime import (
+    BEGUN,
+    DEFERRED,
+    FENCE,
+    QUEUED,
+    ActorStopped,
+    Cause,
+    Cell,
+    DeadLetter,
+    Failed,
+    Handler,
+    Message,
+    Node,
+    Ref,
+    Request,
+    Route,
+    Target,
+    delivery,
+    links,
+    log,
+    show,
+    signals,
+    spawning,
+)
 
 Key: TypeAlias = tuple[str, int]
 
@@ -331,8 +342,9 @@ class Channel:
             self.transport.send(("reply", serial, outcome, None, False))
         # A run of the same message is answered in batches. Any other turn may be long.
         cell: Any = request.target
-        mailbox = cell.mailbox if cell.node is self.main_node else None
-        if not (mailbox and mailbox[0][0].name == request.name):
+        is_here = cell.node is self.main_node and isinstance(cell, Cell)
+        following = cell.next_message() if is_here else None
+        if following is None or following[0].name != request.name:
             self.transport.flush()
 
     def on_reply(self, serial: int, value: Any, body: Any, failed: bool) -> None:

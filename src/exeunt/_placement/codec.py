@@ -15,16 +15,10 @@ from typing import TYPE_CHECKING, Any
 from exeunt._placement import script
 from exeunt._placement.script import Call
 from exeunt._rules.reasons import ExitReason, Failure, Panic, Shutdown
-from exeunt._runtime.base.errors import Ended
-from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle.names import Address
-from exeunt._runtime.lifecycle.placement import Parcel
-from exeunt._runtime.lifecycle.ref import Ref
+from exeunt._runtime import Address, Ended, Parcel, Ref, show
 
 if TYPE_CHECKING:
-    from exeunt._runtime.lifecycle.cell import Cell
-    from exeunt._runtime.lifecycle.node import Node
-    from exeunt._runtime.messaging.handlers import Message
+    from exeunt._runtime import Cell, Message, Node
 
 SCALARS = frozenset({type(None), bool, float})
 _FEW, _SHORT, _SMALL = 4, 200, 2**64  # one such text is under any limit
@@ -159,7 +153,7 @@ class _Pickler(script.Pickler):
             self.cells.append(value._target)
             return _load_ref, (len(self.cells) - 1, value._timeout)
         if kind is Address:
-            return _load_address, (value._target.name, value._timeout)
+            return _load_address, (value._route.name, value._own_timeout)
         if kind is Fragile:
             try:
                 return _load_or, (_dump(value.value, self.cells, self.within), value.fallback)

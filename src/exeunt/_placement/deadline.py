@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from exeunt._runtime.base import alarms
-from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime import Node, alarms
 
 _STEPS = 5
 _MOST_EXCUSED = 30.0  # seconds; or one that never stops sending might never run out of time

@@ -18,20 +18,28 @@ from exeunt._placement.proxy import Proxy
 from exeunt._placement.watchdog import ProcessWatchdog, Watched
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
 from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason, Failure
-from exeunt._runtime.base import alarms, causes
-from exeunt._runtime.base.causes import Cause, log
-from exeunt._runtime.base.text import seconds
-from exeunt._runtime.lifecycle import signals, spawning
-from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.events import DeadLetter
-from exeunt._runtime.lifecycle.names import RestartBuffer
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.ref import Target
-from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import HandlerTable, Message
-from exeunt._runtime.messaging.reply import Reply
-from exeunt._runtime.messaging.requests import QUEUED
+from exeunt._runtime import (
+    QUEUED,
+    Cause,
+    Cell,
+    ChildRecord,
+    DeadLetter,
+    HandlerTable,
+    Message,
+    Node,
+    Reply,
+    RestartBuffer,
+    Spec,
+    Target,
+    alarms,
+    causes,
+    delivery,
+    log,
+    seconds,
+    signals,
+    spawning,
+    turns,
+)
 
 _EXIT_GRACE = 2.0  # for a worker that has no actor left
 _LOOK_EVERY = 0.005
@@ -71,7 +79,7 @@ class Placed(Proxy):
     def begin(self) -> None:
         assert self.start is not None and self.start.spec is not None
         spec, self.start.spec = self.start.spec, None
-        spawning.start_clock(self)
+        turns.start_clock(self)
         self.channel.launch(self, spec)
         self._catch_up()
 
@@ -138,7 +146,7 @@ class Downlink(Channel):
                 main_node.propagate,
                 values,
                 main_node.tracer,
-                main_node.loop_watchdog is not None,
+                main_node.inspector is not None,
             )
             cargo = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
             heritage = inheritance.gather()

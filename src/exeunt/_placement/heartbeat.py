@@ -8,11 +8,7 @@ from math import inf
 
 from exeunt._placement.deadline import Deadline
 from exeunt._rules.lifecycle import SETTLED
-from exeunt._runtime.base import alarms
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.text import seconds
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.node import Node
+from exeunt._runtime import Cause, Cell, Node, alarms, seconds
 
 _BETWEEN_PINGS = 0.1
 

@@ -23,12 +23,11 @@ from typing import TYPE_CHECKING
 
 from exeunt._forks import catching, let_go_in_forks
 from exeunt._placement.shared import LISTENING, PARDONS, Shared
-from exeunt._runtime.base import alarms
+from exeunt._runtime import alarms
 
 if TYPE_CHECKING:
     from exeunt._placement.uplink import Uplink
-    from exeunt._runtime.base.guarded import Guarded
-    from exeunt._runtime.lifecycle.node import Node
+    from exeunt._runtime import Guarded, Node
 
 _INTERRUPT = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGUSR2
 _ENDING = (signal.SIGTERM, signal.SIGINT)
@@ -97,7 +96,6 @@ class InHost:
             number = report - _PAUSED if report - _PAUSED in _ENDING else report
             if number in _ENDING and self._alarm is None:
                 self._heard, since = {report}, self._main_node.loop.time() - _TOGETHER
-                self._process.signal(_INTERRUPT)  # which has it say whether it has a handler
                 self._judge(number, since, _LOOKS)
             self._heard.add(report)
 
@@ -108,6 +106,10 @@ class InHost:
         if main_node.root.closing or self._process.signalled.get(number, -inf) >= since:
             self._shared.counts[PARDONS] += 1
         elif looks:
+            if number + _PAUSED not in self._heard:
+                # This has it say whether it has a handler. It is repeated, because Python runs
+                # the handler of a signal that was pending with the first only after that one's.
+                self._process.signal(_INTERRUPT)
             again = partial(self._judge, number, since, looks - 1)
             self._alarm = main_node.alarms.after(_LOOK_EVERY, again)
         else:

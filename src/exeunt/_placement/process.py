@@ -8,11 +8,7 @@ from functools import partial
 from typing import Any, final
 
 from exeunt._rules.checks import check_count
-from exeunt._runtime.base.guarded import require_posix
-from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.placement import Packer, Placement
-from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement, Spec, require_posix
 
 MAX_MESSAGE_SIZE = 256 * 2**20
 

@@ -13,21 +13,34 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from exeunt._placement.capacity import RemoteCapacity
-from exeunt._rules.lifecycle import EXITING, PUBLISHED, RELEASING, RUNNING, SETTLED, STOPPING, Life
+from exeunt._rules import lifecycle
+from exeunt._rules.lifecycle import PUBLISHED, RELEASING, RUNNING, SETTLED
 from exeunt._rules.reasons import NO_PROC, ExitReason, Panic
-from exeunt._runtime.base import causes
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.errors import ActorStopped
-from exeunt._runtime.lifecycle import exits, links, signals, spawning
-from exeunt._runtime.lifecycle.cell import Args, Cell, ChildRecord
-from exeunt._runtime.lifecycle.spec import Settings, Spec
-from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import FENCE, HandlerTable
-from exeunt._runtime.messaging.requests import BEGUN, QUEUED, Request
+from exeunt._runtime import (
+    BEGUN,
+    FENCE,
+    QUEUED,
+    ActorStopped,
+    Args,
+    Cause,
+    Cell,
+    ChildRecord,
+    HandlerTable,
+    Request,
+    Settings,
+    Spec,
+    delivery,
+    exits,
+    explanations,
+    links,
+    signals,
+    spawning,
+    turns,
+)
 
 if TYPE_CHECKING:
     from exeunt._placement.channel import Channel
-    from exeunt._runtime.messaging.handlers import Message
+    from exeunt._runtime import Message
 
 
 class Identity(NamedTuple):
@@ -70,16 +83,34 @@ class Outcome(NamedTuple):
 
 
 class Proxy(Cell):
-    __slots__ = ("_early", "_patience", "_unsent", "announces", "capacity", "channel", "logs")
+    __slots__ = (
+        "_early",
+        "_interface",
+        "_patience",
+        "_unsent",
+        "announces",
+        "capacity",
+        "channel",
+        "logs",
+        "packer",
+    )
+
+    uses_mailbox = False
+    is_remote = True
 
     def __init__(
-        self, channel: Channel, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
+        self,
+        channel: Channel,
+        spec: Spec[Any],
+        parent: Cell | None,
+        record: ChildRecord | None,
+        interface: HandlerTable | None = None,
     ) -> None:
+        self._interface = interface or self.interface_of(spec)
         super().__init__(channel.main_node, spec, parent, record)
         self.channel = channel
         self.logs = self.announces = False
         self._patience: float | None = None  # if its class does not tell
-        self.mailbox, self.fast_thread, self.busy = None, 0, True  # it never has a step of its own
         self.packer = channel.packer
         self._early: list[Callable[[], object]] | None = None  # while there is no process yet
         self._unsent: list[Message] | None = None  # taken back, to be dropped at the death point
@@ -100,14 +131,15 @@ class Proxy(Cell):
             mailbox=identity.mailbox,
             overflow=identity.overflow,
         )
-        proxy = Proxy(channel, Spec(kind, (), {}, settings), None, None)
+        interface = _likeness(identity.interface_name, identity.handlers, identity.ask_timeout)
+        proxy = Proxy(channel, Spec(kind, (), {}, settings), None, None, interface)
         proxy.origin, proxy.number = identity.origin, identity.number
-        proxy.interface = _likeness(
-            identity.interface_name, identity.handlers, identity.ask_timeout
-        )
-        proxy.handlers = proxy.interface.handlers
         proxy._patience = identity.patience
         return proxy
+
+    @property
+    def interface(self) -> HandlerTable:
+        return self._interface
 
     @property
     def patience(self) -> float:
@@ -168,7 +200,7 @@ class Proxy(Cell):
         if not self.dead or self._hears_of_link_first(request):
             self.add_pending(request)
         else:
-            delivery.fail(request, self.life.reason or NO_PROC, causes.cause_chain(self))
+            delivery.fail(request, self.life.reason or NO_PROC, explanations.cause_chain(self))
 
     def fail(self, request: Request, error: BaseException) -> None:
         if isinstance(error, ActorStopped) and self._hears_of_link_first(request):
@@ -218,17 +250,18 @@ class Proxy(Cell):
             self.node.kills_in_transit.pop(self, None)
             self.channel.expect_exit(self, args[0])
         if operation in (signals.kill, signals.stop) and self.life.phase is RUNNING:
-            self.life = Life(EXITING)  # so that no one takes it for a child that will stay
+            # So that no one takes it for a child that will stay.
+            self.set_life(lifecycle.follow_exiting(self.life))
         elif operation in (spawning.grant, spawning.refuse):
             operation(self, *args)
 
     def follow(self, phase: int, has_started: bool, outcome: Outcome | None, stuck: bool) -> None:
         """Catch up with the real actor. A report that is out of date changes nothing."""
         if has_started and self.start is not None and not self.dead:
-            spawning.started(self)
+            turns.started(self)
         if outcome is None:
             if phase > RUNNING and self.life.phase is RUNNING:
-                self.life = Life(EXITING)
+                self.set_life(lifecycle.follow_exiting(self.life))
                 self.report()
             return
         if self.life.phase is SETTLED:
@@ -248,7 +281,8 @@ class Proxy(Cell):
     def end(self, reason: ExitReason, cause: Cause | None) -> None:
         """The death point."""
         if not self.dead:
-            self.life, self.cause = Life(STOPPING, reason), cause
+            self.cause = cause
+            self.set_life(lifecycle.follow_death(self.life, reason))
             exits.die(self)
             self.channel.has_died(self)
 
@@ -273,8 +307,12 @@ def outcome_of(cell: Cell) -> Outcome | None:
     return Outcome(cell.life.reason or NO_PROC, cell.cause, cell.cleanup_failure)
 
 
+def _elsewhere(*args: object, **kwargs: object) -> None:
+    raise NotImplementedError("This stands for a handler in another process")
+
+
 @cache
 def _likeness(name: str, handlers: tuple[str, ...], ask_timeout: float | None) -> HandlerTable:
     """A class that takes the same messages as one that may not even be importable here."""
-    members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, print)}
+    members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, _elsewhere)}
     return HandlerTable.of(type(name, (), members))

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import IO
 
-from exeunt._runtime.base.guarded import above_standard
+from exeunt._runtime import above_standard
 
 SIZE = 1 << 16
 _ORDER_START, _BATCH_START = 64, 4096

@@ -20,13 +20,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from exeunt._placement.shared import CONTROLS, LENGTH, READING, WAITED, WRITTEN, Shared
-from exeunt._runtime.base.interrupts import waits_for_actor_code
+from exeunt._runtime import waits_for_actor_code
 
 if TYPE_CHECKING:
     from exeunt._placement.backlog import Backlog, Frame
     from exeunt._placement.channel import Channel
     from exeunt._placement.proxy import Proxy
-    from exeunt._runtime.messaging.handlers import Message
+    from exeunt._runtime import Message
 
 _HEADER = 8
 _CHUNK = 1 << 18
@@ -88,7 +88,7 @@ class Stream:
 
     def _readable(self) -> None:
         self._read()
-        self._channel.main_node.scheduler.hurry()
+        self._channel.main_node.hurry()
 
     def _read(self) -> bool:
         """Returns whether there was anything."""
@@ -274,7 +274,7 @@ class WorkerStream(Stream):
             while self._controls < controls and not (self.closed or self._channel.broken):
                 if not self._read() and not self._poll(select.POLLIN):
                     break  # the host is busy
-        self._channel.main_node.scheduler.hurry()
+        self._channel.main_node.hurry()
 
     def _deliver(self, frames: list[Frame]) -> None:
         for frame in frames:

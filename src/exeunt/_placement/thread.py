@@ -12,18 +12,27 @@ from typing import Any, final
 from exeunt._placement.fast_wake import FastWakeLoop
 from exeunt._placement.heartbeat import Heartbeat
 from exeunt._rules.lifecycle import PUBLISHED
-from exeunt._runtime.api.host import end_untracked, keep_from_forks, serve_until
-from exeunt._runtime.base import alarms
-from exeunt._runtime.base.causes import Cause, log
-from exeunt._runtime.base.errors import ActorStuck
-from exeunt._runtime.base.text import printable, thread_stack
-from exeunt._runtime.lifecycle import exits, signals
-from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.events import Stuck
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.placement import Placement
-from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.messaging.requests import Request
+from exeunt._runtime import (
+    ActorStuck,
+    Cause,
+    Cell,
+    ChildRecord,
+    Node,
+    Placement,
+    Request,
+    Spec,
+    Stuck,
+    alarms,
+    delivery,
+    end_untracked,
+    exits,
+    keep_from_forks,
+    log,
+    printable,
+    serve_until,
+    signals,
+    thread_stack,
+)
 
 _PING_TIMEOUT = 0.1
 
@@ -68,7 +77,7 @@ class ThreadWatchdog:
             main_node=main_node,
             loop=loop,
         )
-        self.node.watchdog = self
+        self.node.watch_with(self)
         self._heartbeat = Heartbeat(main_node, self._cells, self._ping, self._give_up_on_thread)
         # A daemon, so that a blocked handler cannot keep the program alive.
         self._thread = threading.Thread(target=self._serve, name=f"exeunt {name}", daemon=True)
@@ -78,7 +87,7 @@ class ThreadWatchdog:
             self.node.close()
             loop.close()
             raise
-        self.node.thread = self._thread.ident or 0
+        self.node.set_thread(self._thread.ident or 0)
 
     def joined(self, cell: Cell) -> None:
         self._cells[cell] = None
@@ -169,7 +178,7 @@ class ThreadWatchdog:
         if doomed.life.phase >= PUBLISHED:
             return
         if node.blocked is None:
-            culprit = node.scheduler.current or doomed
+            culprit = node.current or doomed
             what = f"{culprit.turn.name}()" if culprit.turn and culprit.in_turn() else "its thread"
             node.blocked = f"{culprit} blocks its thread in {what} ← {why}"
             stack = thread_stack(self._thread.ident)
@@ -190,13 +199,10 @@ class ThreadWatchdog:
             doomed.record.exited(doomed)
 
     def _open_requests(self, cells: list[Cell]) -> list[Request]:
-        messages = [arg for _, args in list(self.node.inbox) for arg in args if type(arg) is tuple]
-        found: list[object] = []
+        found: list[Request | None] = [*delivery.requests_in_transit(self.node)]
         for cell in cells:
-            messages += list(cell.mailbox or ())
-            found += [cell.request, *list(cell.pending or ())]
-        found += [message[-1] for message in messages if message]
-        return [request for request in found if isinstance(request, Request)]
+            found += [cell.request, *list(cell.pending or ()), *(m[3] for m in cell.backlog())]
+        return [request for request in found if request is not None]
 
     def _recover(self, culprit: Cell, cells: list[Cell]) -> None:
         """Back on the node's own thread, which is running again."""

@@ -15,33 +15,41 @@ from exeunt._placement import codec, inheritance, script
 from exeunt._placement.backlog import Frame
 from exeunt._placement.channel import Channel, Key, Transport
 from exeunt._rules.lifecycle import SETTLED
-from exeunt._runtime.api.host import end_untracked, keep_from_forks, serve_until
-from exeunt._runtime.api.system import System
-from exeunt._runtime.base import causes
-from exeunt._runtime.base.alarms import Alarms
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.interrupts import Interrupted, is_safe_at
-from exeunt._runtime.base.text import printable, show
-from exeunt._runtime.lifecycle import signals, spawning
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.events import (
+from exeunt._runtime import (
     ActorExited,
     ActorStarted,
+    Cause,
+    Cell,
     ChildRestarted,
     DeadLetter,
     Event,
+    Interrupted,
+    Message,
+    Names,
+    Node,
+    Packer,
+    Reply,
+    Request,
+    RestartBuffer,
+    Route,
+    SettledWait,
+    SpawnReply,
+    Spec,
     Stuck,
     Subscribers,
+    System,
+    causes,
+    check_spec,
+    end_untracked,
+    is_safe_at,
+    keep_from_forks,
+    printable,
+    serve_until,
+    show,
+    signals,
+    spawning,
+    walk,
 )
-from exeunt._runtime.lifecycle.names import Names, RestartBuffer, Route
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.placement import Packer
-from exeunt._runtime.lifecycle.root import walk
-from exeunt._runtime.lifecycle.spec import Spec, check_spec
-from exeunt._runtime.lifecycle.waits import SettledWait, SpawnReply
-from exeunt._runtime.messaging.handlers import Message
-from exeunt._runtime.messaging.reply import Reply
-from exeunt._runtime.messaging.requests import Request
 
 RELEASE_GRACE = 1.0
 
@@ -67,8 +75,9 @@ class Uplink(Channel):
         system = _System(self)
         system._opened = main_node = system._node_maker()()
         super().__init__(main_node, limit)
-        main_node.names, main_node.uplink, main_node.watchdog = _Names(self), self, self
-        main_node.deadlines = Alarms(main_node.loop, main_node.context)
+        main_node.names, main_node.uplink = _Names(self), self
+        main_node.watch_with(self)
+        main_node.separate_deadlines()
         self.finished = asyncio.Event()
         self._root: Key | None = None
         self.tops: list[Cell] = []
@@ -135,7 +144,9 @@ class Uplink(Channel):
         cell: Cell = spec._table.cls._exeunt_cell(
             main_node, spec, None if orphaned else parent, self
         )
-        (cell.origin, cell.number), cell.awaiting_name = key, False
+        cell.origin, cell.number = key
+        assert cell.start is not None
+        cell.start.awaiting_name = False  # its proxy has claimed it
         self.tops = [cell]
         self.follow(cell)
         if cell.settings.name is not None:
@@ -145,13 +156,13 @@ class Uplink(Channel):
             signals.kill(cell, Cause("its parent had ended before it could start"))
 
     def watch_for_inspector(self) -> None:
-        from exeunt._runtime.inspection.loop_watchdog import LoopWatchdog
+        from exeunt._runtime.inspection import LoopWatchdog
 
-        self.main_node.loop_watchdog = LoopWatchdog(self.main_node, self._send_survey)
+        self.main_node.inspector = LoopWatchdog(self.main_node, self._send_survey)
 
     def on_survey(self, patience: float, chosen: Key | None) -> None:
-        if self.main_node.loop_watchdog is not None:
-            self.main_node.loop_watchdog.ask(patience, chosen)
+        if self.main_node.inspector is not None:
+            self.main_node.inspector.ask(patience, chosen)
 
     def _send_survey(self, survey: Mapping[Key, tuple[Any, ...]]) -> None:
         """On the lookout's thread, since the hub may be blocked."""
@@ -368,6 +379,9 @@ class _Route(Route):
     @property
     def packer(self) -> Packer:
         return self._uplink.packer
+
+    def local_holder(self) -> None:
+        return None
 
     def is_open(self) -> bool:
         return True

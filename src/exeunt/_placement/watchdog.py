@@ -8,8 +8,7 @@ from typing import Protocol
 
 from exeunt._placement.deadline import Deadline
 from exeunt._placement.proxy import Proxy
-from exeunt._runtime.base import alarms
-from exeunt._runtime.base.causes import Cause
+from exeunt._runtime import Cause, alarms
 
 _INTERRUPT_EVERY = 0.02
 

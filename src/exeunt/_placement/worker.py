@@ -18,8 +18,7 @@ from exeunt._placement import inheritance, os_signals, script, shared
 from exeunt._placement.stream import HostStream, WorkerStream
 from exeunt._placement.uplink import Uplink, serve
 from exeunt._rules.reasons import Failure
-from exeunt._runtime.base import alarms
-from exeunt._runtime.base.guarded import Guarded, describe_status, interpreter, socket_pair
+from exeunt._runtime import Guarded, alarms, describe_status, interpreter, socket_pair
 
 if TYPE_CHECKING:
     from exeunt._placement.downlink import Downlink

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from exeunt._rules.reasons import KILLED, NORMAL, ExitReason, Panic
+from exeunt._rules.reasons import KILLED, NO_PROC, NORMAL, ExitReason, Panic
 
 
 class Phase(IntEnum):
@@ -96,6 +96,21 @@ def advance(life: Life) -> Life:
         return _NORMAL_EXIT[life.phase + 1]
     skips_on_stop = life.phase is EXITING and life.force
     return Life(RELEASING if skips_on_stop else _PHASES[life.phase + 1], life.reason, life.force)
+
+
+def refuse(life: Life) -> Life:
+    """The spawn has failed before any of the actor's code ran, so there is nothing to publish."""
+    return Life(PUBLISHED, NO_PROC) if life.phase is STARTING else life
+
+
+def follow_exiting(life: Life) -> Life:
+    """For a proxy: the real actor has begun to exit, or been told to. Its reason comes later."""
+    return Life(EXITING) if life.phase is RUNNING else life
+
+
+def follow_death(life: Life, reason: ExitReason) -> Life:
+    """For a proxy: the real actor has ended, or is lost. The death point is next."""
+    return Life(STOPPING, reason) if life.phase <= STOPPING else life
 
 
 def grace(shutdown_timeout: float | None) -> float:

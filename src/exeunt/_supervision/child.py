@@ -9,17 +9,21 @@ from typing import Any, Literal
 from exeunt._rules.lifecycle import RUNNING
 from exeunt._rules.reasons import KILLED, SHUTDOWN, ExitReason
 from exeunt._rules.restart import next_backoff, should_restart
-from exeunt._runtime.base import causes
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.errors import Copyable, Ended
-from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle import signals, spawning
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.events import ChildRestarted
-from exeunt._runtime.lifecycle.names import RestartBuffer
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.lifecycle.waits import StartReply
+from exeunt._runtime import (
+    Cause,
+    Cell,
+    ChildRestarted,
+    Copyable,
+    Ended,
+    Ref,
+    RestartBuffer,
+    Spec,
+    StartReply,
+    explanations,
+    show,
+    signals,
+    spawning,
+)
 
 ErrorKind = Literal[
     "already_started", "already_present", "running", "restarting", "not_found", "max_children"
@@ -156,7 +160,7 @@ class Child:
             return 0
         ran_for = None if started_at is None else self.supervisor.node.loop.time() - started_at
         self._delay, self._started_at = next_backoff(backoff, self._delay, ran_for), None
-        return self._delay * (1 - backoff.jitter * self.supervisor.node.scheduler.random())
+        return self._delay * (1 - backoff.jitter * self.supervisor.node.jitter())
 
     def pass_buffers_up(self) -> None:
         """Its supervisor is ending, so only an ancestor's restart can bring it back."""
@@ -194,7 +198,7 @@ class Child:
         if cell is not self.cell:
             return
         self.early_exit = not self.running
-        self.reason, self.why = cell.life.reason or KILLED, causes.cause_chain(cell)
+        self.reason, self.why = cell.life.reason or KILLED, explanations.cause_chain(cell)
         if self.running and not self.should_restart(cell):
             self.wanted = False
             self._give_up_buffers()

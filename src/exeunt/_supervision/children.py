@@ -8,15 +8,22 @@ from typing import Any, NoReturn
 from exeunt._rules.checks import check_count, check_seconds
 from exeunt._rules.reasons import GAVE_UP, ExitReason, Failure, Shutdown
 from exeunt._rules.restart import Intensity
-from exeunt._runtime.api.context import Context
-from exeunt._runtime.base import causes
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.errors import ActorStuck, NameTaken, StartAborted, StartError
-from exeunt._runtime.base.text import seconds, show
-from exeunt._runtime.lifecycle import signals
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Spec, check_id
+from exeunt._runtime import (
+    ActorStuck,
+    Cause,
+    Cell,
+    Context,
+    NameTaken,
+    Ref,
+    Spec,
+    StartAborted,
+    StartError,
+    check_id,
+    explanations,
+    seconds,
+    show,
+    signals,
+)
 from exeunt._supervision.child import Child, id_of
 
 START_ERRORS = (StartError, NameTaken, ActorStuck)
@@ -70,7 +77,7 @@ class Children:
         return False
 
     def end_as_stuck(self, predecessor: Cell) -> None:
-        why = Cause("{} is stuck", str(predecessor), earlier=causes.cause_chain(predecessor))
+        why = Cause("{} is stuck", str(predecessor), earlier=explanations.cause_chain(predecessor))
         self.end(Failure("stuck"), "could not replace a child", why)
 
     def end(self, reason: ExitReason, what: str, why: Cause | None) -> None:

@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 
 from exeunt._rules.checks import check_count, check_reason
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.messaging.requests import Deferred
+from exeunt._runtime import Deferred, Ref, Spec
 from exeunt._supervision.child import ChildInfo, id_of
 from exeunt._supervision.children import check_intensity
 from exeunt._supervision.supervisor import BaseSupervisor, refuses

@@ -10,13 +10,17 @@ from exeunt._rules.checks import check_choice
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
 from exeunt._rules.restart import AutoShutdown, Strategy, restart_group, should_shut_down
-from exeunt._runtime.api.context import Context
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Spec, check_spec
-from exeunt._runtime.lifecycle.waits import SettledWait, stuck_error
+from exeunt._runtime import (
+    Cause,
+    Cell,
+    Context,
+    Ref,
+    SettledWait,
+    Spec,
+    check_spec,
+    show,
+    stuck_error,
+)
 from exeunt._supervision.child import Child, id_of, refusal
 from exeunt._supervision.children import START_ERRORS, Children, check_intensity
 

@@ -11,25 +11,28 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from exeunt._rules.checks import check_count
 from exeunt._rules.lifecycle import RUNNING
 from exeunt._rules.reasons import ExitReason, Shutdown
-from exeunt._runtime.api.context import Context
-from exeunt._runtime.base import alarms
-from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.lifecycle import signals
-from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.signals import Signal
-from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import FENCE, HandlerTable
-from exeunt._runtime.messaging.mailbox import BoundedMailbox
-from exeunt._runtime.messaging.requests import Request
+from exeunt._runtime import (
+    FENCE,
+    BoundedMailbox,
+    Cause,
+    Cell,
+    ChildRecord,
+    Context,
+    HandlerTable,
+    Request,
+    Signal,
+    Spec,
+    alarms,
+    delivery,
+    signals,
+)
 from exeunt._supervision.child import Child, id_of
 from exeunt._supervision.children import check_intensity
 from exeunt._supervision.supervisor import BaseSupervisor
 from exeunt._supervision.unordered import UnorderedChildren, check_child
 
 if TYPE_CHECKING:
-    from exeunt._runtime.lifecycle.node import Node
-    from exeunt._runtime.messaging.handlers import Message
+    from exeunt._runtime import Message, Node
 
 A = TypeVar("A")
 
@@ -40,18 +43,29 @@ class PoolCell(Cell):
     Markers and signals wait in the backlog too, and so keep their place among the messages.
     """
 
-    __slots__ = ("_backlog", "_idle", "_paused", "_worker", "_working", "done_waiting")
+    __slots__ = (
+        "_backlog",
+        "_idle",
+        "_interface",
+        "_paused",
+        "_worker",
+        "_working",
+        "done_waiting",
+        "packer",
+    )
+
+    uses_mailbox = False
 
     def __init__(
         self, node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> None:
+        self._interface = self.interface_of(spec)
         super().__init__(node, spec, parent, record)
         self._worker: Spec[Any] = spec._args[0]
         while issubclass(self._worker._table.cls, Pool):
             self._worker = self._worker._args[0]
-        self.mailbox, self.fast_thread = None, 0
-        if (placement := spec._args[0]._settings.placement) is not None:
-            self.packer = placement._packer()
+        placement = spec._args[0]._settings.placement
+        self.packer = None if placement is None else placement._packer()
         settings = self.settings
         self._backlog = BoundedMailbox(settings.mailbox or inf, settings.overflow, self.discard)
         self._idle: OrderedDict[Cell, None] = OrderedDict()
@@ -64,6 +78,10 @@ class PoolCell(Cell):
         worker: Spec[Any] = spec._args[0]
         kind: HandlerTable = worker._table.cls._exeunt_cell.interface_of(worker)
         return kind
+
+    @property
+    def interface(self) -> HandlerTable:
+        return self._interface
 
     def limit(self) -> BoundedMailbox:
         return self._backlog

@@ -8,9 +8,7 @@ from typing import Any, Literal, TypeVar
 from exeunt._rules.checks import check_reason
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
 from exeunt._rules.restart import AutoShutdown, Strategy
-from exeunt._runtime.api.actor import Actor, raises
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Settings, Spec
+from exeunt._runtime import Actor, Ref, Settings, Spec, raises
 from exeunt._supervision.child import ChildError, ChildInfo
 from exeunt._supervision.children import START_ERRORS
 from exeunt._supervision.ordered import OrderedChildren, Plan

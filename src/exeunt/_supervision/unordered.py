@@ -9,14 +9,19 @@ from typing import Any
 
 from exeunt._rules.lifecycle import RUNNING, SETTLED
 from exeunt._rules.reasons import SHUTDOWN, ExitReason
-from exeunt._runtime.api.context import Context
-from exeunt._runtime.base.errors import ActorStuck
-from exeunt._runtime.lifecycle.cell import Cell
-from exeunt._runtime.lifecycle.ref import Ref
-from exeunt._runtime.lifecycle.spec import Spec, check_spec
-from exeunt._runtime.lifecycle.waits import SettledWait, stuck_error
-from exeunt._runtime.messaging.reply import Failed, Reply
-from exeunt._runtime.messaging.requests import Deferred
+from exeunt._runtime import (
+    ActorStuck,
+    Cell,
+    Context,
+    Deferred,
+    Failed,
+    Ref,
+    Reply,
+    SettledWait,
+    Spec,
+    check_spec,
+    stuck_error,
+)
 from exeunt._supervision.child import Child, id_of, refusal
 from exeunt._supervision.children import START_ERRORS, Children
 

@@ -10,7 +10,7 @@ from opentelemetry import metrics, trace
 
 from exeunt import System
 from exeunt._placement.codec import Fragile
-from exeunt._runtime.lifecycle.root import walk
+from exeunt._runtime import walk
 from exeunt.events import ActorExited, ChildRestarted, Event
 from exeunt.otel._export import export, sdk_behind
 from exeunt.otel._tracing import TRACE, Tracing, log

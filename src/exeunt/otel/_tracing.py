@@ -12,12 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from exeunt._runtime.current import CURRENT
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.ref import Target
-from exeunt._runtime.messaging.handlers import Handler
-from exeunt._runtime.messaging.reply import Failed
-from exeunt._runtime.messaging.requests import Request
+from exeunt._runtime import CURRENT, Failed, Handler, Node, Observer, Request, Target
 
 log = logging.getLogger("exeunt")
 
@@ -87,24 +82,24 @@ class _Turn:
         self.began = perf_counter()
 
 
-class _Outcomes(list[Any]):
-    """Every way of answering a request appends here. A waiter would keep it from being given up."""
+class _SpanEnd(Observer):
+    """Ends a request's span when it is answered, in whichever way."""
 
-    __slots__ = ("span",)
+    __slots__ = ("_request", "_span")
 
-    span: trace.Span
+    def __init__(self, request: Request, span: trace.Span) -> None:
+        self._request = request
+        self._span = span
 
-    def append(self, outcome: Any) -> None:
-        super().append(outcome)
-        if self[0] is outcome:
-            if type(outcome) is Failed:
-                kind = type(outcome.error).__name__
-                self.span.set_attribute("error.type", kind)
-                self.span.set_status(trace.StatusCode.ERROR, kind)
-            try:
-                self.span.end()
-            except Exception:  # which would be raised in whichever actor is answering
-                log.exception("The tracer provider failed on a request's span")
+    def __call__(self) -> None:
+        if type(outcome := self._request._outcome[0]) is Failed:
+            kind = type(outcome.error).__name__
+            self._span.set_attribute("error.type", kind)
+            self._span.set_status(trace.StatusCode.ERROR, kind)
+        try:
+            self._span.end()
+        except Exception:  # which would be raised in whichever actor is answering
+            log.exception("The tracer provider failed on a request's span")
 
 
 class Tracing:
@@ -122,7 +117,7 @@ class Tracing:
     def carry(self, target: Target, handler: Handler, request: Request) -> Handler:
         attributes = {"exeunt.actor": str(target), "exeunt.handler": handler.name}
         name, kind = f"{target.class_name}.{handler.name}", trace.SpanKind.SERVER
-        request._outcome = outcomes = _Outcomes()
-        outcomes.span = self.tracer.start_span(name, kind=kind, attributes=attributes)
-        with trace.use_span(outcomes.span):
+        span = self.tracer.start_span(name, kind=kind, attributes=attributes)
+        request._join(_SpanEnd(request, span))
+        with trace.use_span(span):
             return handler.carrying(target.node.propagate)

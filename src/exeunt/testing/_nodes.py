@@ -15,9 +15,7 @@ from exeunt._placement.channel import Channel
 from exeunt._placement.downlink import Downlink
 from exeunt._placement.proxy import Proxy
 from exeunt._placement.uplink import Uplink
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.waits import SettledWait
-from exeunt._runtime.messaging.handlers import Message
+from exeunt._runtime import Message, Node, SettledWait
 from exeunt.testing._shuffle import Fate
 
 # Seconds for which a batch of frames is on its way. They are small beside any usual timeout.
@@ -46,7 +44,7 @@ class _Wire:
     def _arrive(self, data: bytes) -> None:
         if not self.is_cut:
             self.receiver.main_node.context.copy().run(self.receiver.receive, pickle.loads(data))
-            self.receiver.main_node.scheduler.hurry()
+            self.receiver.main_node.hurry()
         self.is_busy = False
         self.carry()
 

@@ -8,9 +8,7 @@ from typing import Any, final
 
 from exeunt import Spec
 from exeunt._placement.process import MAX_MESSAGE_SIZE, packer
-from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.placement import Packer, Placement
+from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement
 from exeunt.testing._shuffle import fate_of
 
 

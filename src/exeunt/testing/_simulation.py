@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from exeunt import Actor
 from exeunt.testing._clock import virtual_loop
-from exeunt.testing._shuffle import Fate, Odds, ShuffledScheduler, fate_of
+from exeunt.testing._shuffle import Fate, Odds, fate_of
 
 
 def simulated_loop(
@@ -22,8 +21,8 @@ def simulated_loop(
     """
     if type(seed) is not int:
         raise TypeError(f"{seed!r} is not a seed. Give a whole number.")
-    loop, fate = virtual_loop(loop_factory), Fate(seed)
-    vars(loop).update(_exeunt_fate=fate, _exeunt_scheduler=partial(ShuffledScheduler, fate=fate))
+    loop = virtual_loop(loop_factory)
+    vars(loop).update(_exeunt_simulation=Fate(seed))
     return loop
 
 

@@ -16,10 +16,7 @@ from exeunt._placement.downlink import place
 from exeunt._placement.process import MAX_MESSAGE_SIZE, check_message_size, packer
 from exeunt._placement.ray.caller import Caller
 from exeunt._placement.ray.node import RayNode
-from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.placement import Packer, Placement
-from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement, Spec
 
 _ACTOR_CLASS = ray.remote(RayNode)
 

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeV
 from exeunt._rules.checks import check_seconds, check_trap_exit
 from exeunt._rules.reasons import ExitReason
 from exeunt._runtime.api.context import Context
+from exeunt._runtime.kernel import RAISES
 from exeunt._runtime.lifecycle.cell import Cell
 from exeunt._runtime.lifecycle.notices import Down, Exit
 from exeunt._runtime.lifecycle.spec import Settings, Spec
-from exeunt._runtime.messaging.handlers import RAISES, HandlerTable
+from exeunt._runtime.messaging.handlers import HandlerTable
 
 A = TypeVar("A")
 P = ParamSpec("P")
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Actor:
@@ -34,7 +35,7 @@ class Actor:
     _exeunt_settings: ClassVar[Settings] = Settings()
     _exeunt_cell: ClassVar[type[Cell]] = Cell
     _exeunt_table: ClassVar[HandlerTable | None] = None
-    _exeunt_ctx: Context[Any]
+    _exeunt_ctx: Context[Any] | Cell  # the cell, until `ctx` is first used
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -67,12 +68,16 @@ class Actor:
     def ctx(self) -> Context[Self]:
         """This actor's way to the runtime. It is there from `on_start()` on."""
         try:
-            return self._exeunt_ctx
+            ctx = self._exeunt_ctx
         except AttributeError:
             raise NoContext(
                 f"{type(self).__name__} has no ctx until it has been spawned and __init__ has "
                 "returned. Use self.ctx in on_start() or later."
             ) from None
+        if type(ctx) is not Context:
+            assert isinstance(ctx, Cell)
+            object.__setattr__(self, "_exeunt_ctx", ctx := Context(ctx))  # the class may be frozen
+        return ctx
 
     if not TYPE_CHECKING:
 
@@ -101,12 +106,12 @@ class NoContext(RuntimeError, AttributeError):
     """An `AttributeError` too, so that `hasattr` and debuggers can look at an unspawned actor."""
 
 
-def raises(*errors: type[Exception]) -> Callable[[Handler], Handler]:
+def raises(*errors: type[Exception]) -> Callable[[Method], Method]:
     """Declare the errors that a handler hands to its caller. Any other ends the actor."""
     if not errors or not all(isinstance(e, type) and issubclass(e, Exception) for e in errors):
         raise TypeError("raises takes subclasses of Exception. Write @raises(ValueError).")
 
-    def declare(handler: Handler) -> Handler:
+    def declare(handler: Method) -> Method:
         setattr(handler, RAISES, (*getattr(handler, RAISES, ()), *errors))
         return handler
 

@@ -15,17 +15,15 @@ from exeunt._rules.checks import check_count, check_reason, check_seconds, check
 from exeunt._rules.lifecycle import PUBLISHED, RELEASING, Phase
 from exeunt._rules.reasons import NORMAL, ExitReason
 from exeunt._rules.signals import TrapExit
-from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause, log
 from exeunt._runtime.base.errors import ActorStopped
 from exeunt._runtime.base.guarded import require_posix
-from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle import links, signals, spawning
+from exeunt._runtime.kernel import Handler
+from exeunt._runtime.lifecycle import explanations, links, signals, spawning
 from exeunt._runtime.lifecycle.notices import Down, Exit, Monitor
 from exeunt._runtime.lifecycle.ref import Ref, cell_of
 from exeunt._runtime.lifecycle.spec import Spec
-from exeunt._runtime.messaging.handlers import Handler
 from exeunt._runtime.messaging.reply import Reply
 from exeunt._runtime.messaging.requests import Deferred
 from exeunt._runtime.owned import jobs, resources, tasks
@@ -61,7 +59,8 @@ class Context(Generic[A_co]):
     @property
     def system(self) -> System:
         """The system that this actor belongs to."""
-        return self._cell.node.system
+        system: System = self._cell.node.system
+        return system
 
     @property
     def trap_exit(self) -> TrapExit:
@@ -251,7 +250,7 @@ class Context(Generic[A_co]):
         cell = self._here()
         if cell.life.phase >= until:
             assert cell.life.reason is not None
-            message = f"{cell} has ended, so it can start nothing: {causes.cause_chain(cell)}"
+            message = f"{cell} has ended, so it can start nothing: {explanations.cause_chain(cell)}"
             raise ActorStopped(message, reason=cell.life.reason)
         return cell
 
@@ -259,7 +258,7 @@ class Context(Generic[A_co]):
         cell, name = self._cell, _name(method)
         owner = getattr(method, "__self__", None)
         unbound = owner is None and inspect.getattr_static(cell.table.cls, name, None) is method
-        foreign = getattr(owner, "_exeunt_ctx", self) is not self
+        foreign = getattr(owner, "_exeunt_ctx", self) not in (self, cell)
         if not callable(method) or unbound or foreign:
             raise TypeError(
                 f"{show(method)} is not a bound method of {cell}. Pass one, such as self._tick, "
@@ -268,11 +267,6 @@ class Context(Generic[A_co]):
         if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
             raise TypeError(f"{name}() is a generator, so it would never run. Use listen().")
         return Handler.like(method, name, method)
-
-    @calls_actor_code
-    def _trapped(self, signal: signals.Signal) -> object:
-        source = signal.source.ref if signal.source else None
-        return self._cell.actor.on_exit_signal(Exit(source, signal.reason))
 
     def _unhandled(self, notice: Exit | Down, hook: str) -> None:
         log.warning("%s has no %s(), so it dropped %s", str(self._cell), hook, show(notice))

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 from exeunt._forks import let_go_in_forks
 from exeunt._rules.lifecycle import DEFAULT_GRACE
 from exeunt._runtime.base.causes import log
-from exeunt._runtime.base.errors import ShutdownIncomplete
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import printable, thread_stack
+from exeunt._runtime.lifecycle.errors import ShutdownIncomplete
 from exeunt._runtime.lifecycle.root import ShutdownReply
 
 if TYPE_CHECKING:

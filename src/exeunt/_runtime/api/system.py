@@ -15,9 +15,9 @@ from exeunt._runtime.api.snapshot import Snapshot
 from exeunt._runtime.base.text import show
 from exeunt._runtime.lifecycle import spawning
 from exeunt._runtime.lifecycle.events import Event, Subscribers
-from exeunt._runtime.lifecycle.names import Address
+from exeunt._runtime.lifecycle.names import TARGETS_TIMEOUT, Address
 from exeunt._runtime.lifecycle.node import Node
-from exeunt._runtime.lifecycle.ref import TARGETS_TIMEOUT, Ref
+from exeunt._runtime.lifecycle.ref import Ref
 from exeunt._runtime.lifecycle.root import ShutdownReply
 from exeunt._runtime.lifecycle.spec import Spec
 from exeunt._runtime.messaging.delivery import Tracer

@@ -1,0 +1,1 @@
+"""What knows of no actor: errors, text, alarms, parked tasks and guarded processes."""

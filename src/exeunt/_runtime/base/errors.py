@@ -8,7 +8,6 @@ from exeunt._rules.reasons import ExitReason, Panic
 
 if TYPE_CHECKING:
     from exeunt._runtime.base.causes import Cause
-    from exeunt._runtime.lifecycle.ref import Ref
 
 
 class Copyable(Exception):
@@ -69,24 +68,8 @@ class Deadlock(RuntimeError):
     """The wait could never end, because the waiter itself would have to produce the answer."""
 
 
-class NameTaken(Copyable):
-    """A living actor, `ref`, has that name."""
-
-    def __init__(self, message: str, *, ref: Ref[Any]) -> None:
-        super().__init__(message)
-        self.ref = ref
-
-
 class ActorStuck(Exception):
     """The wait is held up by code that went on after it was cancelled or released."""
-
-
-class ShutdownIncomplete(Copyable):
-    """The system has stopped everything but the actors in `stuck`."""
-
-    def __init__(self, message: str, *, stuck: tuple[Ref[Any], ...]) -> None:
-        super().__init__(message)
-        self.stuck = stuck
 
 
 class StartAborted(StartError):

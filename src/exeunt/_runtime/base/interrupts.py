@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _RUNTIME = ("exeunt._runtime.", "exeunt._placement.", "exeunt._rules.", "exeunt._supervision.")
-_EVENT_LOOP = ("asyncio.", "selectors", "_weakrefset")
+# What the runtime itself calls into. The compiled kernel does that without a frame of its own.
+_PLUMBING = ("asyncio", "selectors", "_weakrefset", "abc")
 
 _callers: set[CodeType] = set()
 _waits: set[CodeType] = set()
@@ -46,14 +47,18 @@ def is_safe_at(frame: FrameType | None) -> bool:
     if frame is not None and frame.f_code in _waits:
         while frame is not None and _module(frame).startswith(_RUNTIME):
             frame = frame.f_back
-    in_actor_code = False
+    if frame is None or _is_plumbing(frame):
+        return False
+    innermost = frame
     while frame is not None:
-        module = _module(frame)
-        if module.startswith(_RUNTIME):
-            return in_actor_code and frame.f_code in _callers
-        in_actor_code |= not module.startswith(_EVENT_LOOP)
+        if _module(frame).startswith(_RUNTIME):
+            return frame is not innermost and frame.f_code in _callers
         frame = frame.f_back
     return False
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return _module(frame).partition(".")[0] in _PLUMBING
 
 
 def _module(frame: FrameType) -> str:

@@ -8,8 +8,8 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from exeunt._runtime.base import causes
 from exeunt._runtime.inspection.loop_watchdog import NOTHING, Details, LoopWatchdog, Survey
+from exeunt._runtime.lifecycle import explanations
 from exeunt._runtime.lifecycle.events import ActorExited, Event
 from exeunt._runtime.lifecycle.root import walk
 
@@ -136,6 +136,6 @@ def _exit(when: float, cell: Cell) -> dict[str, Any]:
         "actor": str(cell),
         "time": when,
         "reason": type(cell.life.reason).__name__,
-        "why": causes.explain(cell),
+        "why": explanations.explain(cell),
         "traceback": cell.cause and cell.cause.traceback(),
     }

@@ -54,14 +54,18 @@ def own_line(frames: list[FrameType]) -> str | None:
     return next(own, None)
 
 
-def awaited(frames: list[FrameType], task: object = None) -> str | None:
-    return ", ".join(islice(_subjects(frames, task, _DEEPEST), _MOST_SHOWN)) or None
+def awaited(frames: list[FrameType], future: object = None) -> str | None:
+    """The replies that code with this stack, which is suspended on `future`, is waiting for."""
+    return ", ".join(islice(_subjects(frames, future, _DEEPEST), _MOST_SHOWN)) or None
 
 
-def _subjects(frames: list[FrameType], task: object, depth: int) -> Iterator[str]:
+def waiter_of(task: object) -> object:
+    return getattr(task, "_fut_waiter", None)
+
+
+def _subjects(frames: list[FrameType], future: object, depth: int) -> Iterator[str]:
     """Also through `gather`, `wait_for` and task groups, where a cycle is no `Deadlock`."""
-    behind: list[Any] = [waiter := getattr(task, "_fut_waiter", None)]
-    behind += getattr(waiter, "_children", ())
+    behind: list[Any] = [future, *getattr(future, "_children", ())]
     for frame in frames:
         if frame.f_code in _WAITS:
             yield frame.f_locals["self"]._subject()
@@ -74,4 +78,4 @@ def _subjects(frames: list[FrameType], task: object, depth: int) -> Iterator[str
             if isinstance(work := other.get_coro(), Reply):
                 yield work._subject()
             else:
-                yield from _subjects(list(coroutine_frames(work)), other, depth - 1)
+                yield from _subjects(list(coroutine_frames(work)), waiter_of(other), depth - 1)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from exeunt._runtime.base.causes import log
 from exeunt._runtime.base.text import coroutine_frames, printable
-from exeunt._runtime.inspection.frames import awaited, own_line, stack_of, thread_frames
+from exeunt._runtime.inspection.frames import awaited, own_line, stack_of, thread_frames, waiter_of
 from exeunt._runtime.lifecycle.events import LoopBlocked
+from exeunt._runtime.lifecycle.node import BLOCKED
 from exeunt._runtime.lifecycle.root import walk
-from exeunt._runtime.scheduler import BLOCKED
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
@@ -106,7 +106,7 @@ class LoopWatchdog:
 
     def _details(self, cell: Cell, blocks: bool, chosen: bool) -> Details:
         node, runner, turn = cell.node, cell.runner, cell.turn
-        running = runner.turn if runner is not None else None
+        running = runner.coroutine if runner is not None else None
         since = runner.since if runner is not None and running is not None else None
         name = turn.name if turn is not None and cell.in_turn() else "a job" if blocks else None
         seconds = self._held_for(node) if since is None else node.loop.time() - since
@@ -118,20 +118,22 @@ class LoopWatchdog:
             None if name is None else round(seconds, 3),
             type(placement).__name__.removeprefix("On").lower() if placement else None,
         )
-        if blocks or (chosen and node.scheduler.current is cell):
+        if blocks or (chosen and node.current is cell):
             frames = list(thread_frames(node.thread))
             stack, line = stack_of(frames[::-1]), own_line(frames)
             return details._replace(line=line, waiting_on=awaited(frames), stack=stack)
         if chosen and running is not None:
             assert runner is not None
             frames = list(coroutine_frames(running))
-            return details._replace(waiting_on=awaited(frames, runner.task), stack=stack_of(frames))
+            return details._replace(
+                waiting_on=awaited(frames, runner.awaited), stack=stack_of(frames)
+            )
         if chosen and cell.cleanup is not None:
-            for job in list(cell.cleanup.jobs)[:1]:
-                frames = list(coroutine_frames(job.task.get_coro()))
-                return details._replace(
-                    waiting_on=awaited(frames, job.task), stack=stack_of(frames)
-                )
+            for task in cell.cleanup.tasks()[:1]:
+                if any(getattr(job, "task", None) is task for job in list(cell.cleanup.at_exit)):
+                    frames = list(coroutine_frames(task.get_coro()))
+                    waiting_on = awaited(frames, waiter_of(task))
+                    return details._replace(waiting_on=waiting_on, stack=stack_of(frames))
         return details
 
     def _watch(self) -> None:
@@ -146,9 +148,7 @@ class LoopWatchdog:
     def _look(self) -> None:
         main_node = self._main_node
         for node in self._nodes():
-            if node not in self._pinged and (
-                node is main_node or node.scheduler.current is not None
-            ):
+            if node not in self._pinged and (node is main_node or node.current is not None):
                 self._pinged[node] = monotonic()
                 node.post(self._pinged.pop, node, None)
         blocked = self._held_for(main_node) > BLOCKED

@@ -43,7 +43,7 @@ def folder() -> Path:
 def open_on(main_node: Node) -> None:
     """A program must not fail for want of an inspector."""
     try:
-        main_node.loop_watchdog = loop_watchdog = LoopWatchdog(main_node)
+        main_node.inspector = loop_watchdog = LoopWatchdog(main_node)
         main_node.on_close.append(loop_watchdog.close)
         answers = Answers(main_node, loop_watchdog)
         _sweep()

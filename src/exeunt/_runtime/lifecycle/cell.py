@@ -1,42 +1,39 @@
-"""The runtime's side of one actor: its state, and the door to its mailbox."""
+"""The runtime's side of one actor: its life, its relations, and who is let into its mailbox."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
-from contextvars import Context
 from math import inf
 from threading import Lock, get_ident
-from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVarTuple
 
 from exeunt._forks import let_go_in_forks
 from exeunt._rules import lifecycle
 from exeunt._rules.edges import Edges
-from exeunt._rules.lifecycle import NEW, RUNNING, STARTING, Life
+from exeunt._rules.lifecycle import RUNNING, STARTING
 from exeunt._rules.reasons import NO_PROC, Panic
-from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause
 from exeunt._runtime.base.text import seconds
-from exeunt._runtime.current import CURRENT
+from exeunt._runtime.kernel import BaseCell, Handler
+from exeunt._runtime.lifecycle import explanations, turns
 from exeunt._runtime.lifecycle.cleanup import Cleanup
 from exeunt._runtime.lifecycle.events import DeadLetter
+from exeunt._runtime.lifecycle.notices import Exit, Monitor
 from exeunt._runtime.lifecycle.ref import Ref
 from exeunt._runtime.lifecycle.waits import StartReply
 from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import Handler, HandlerTable
+from exeunt._runtime.messaging.handlers import HandlerTable
 from exeunt._runtime.messaging.mailbox import BoundedMailbox, Limit
 
 if TYPE_CHECKING:
     from exeunt._rules.signals import TrapExit
-    from exeunt._runtime.base.alarms import Alarm
     from exeunt._runtime.lifecycle.names import RestartBuffer
     from exeunt._runtime.lifecycle.node import Node
-    from exeunt._runtime.lifecycle.notices import Monitor
-    from exeunt._runtime.lifecycle.placement import Packer
+    from exeunt._runtime.lifecycle.signals import Signal
     from exeunt._runtime.lifecycle.spec import Spec
+    from exeunt._runtime.messaging.delivery import Packer
     from exeunt._runtime.messaging.handlers import Message
     from exeunt._runtime.messaging.requests import Request
-    from exeunt._runtime.runner import Runner
 
 Args = TypeVarTuple("Args")
 
@@ -57,108 +54,92 @@ class ChildRecord(Protocol):
         """Safe on any thread."""
 
 
-class Cell:
-    """Everything that most actors never use is `None` until it is needed."""
+class Cell(BaseCell):
+    """One actor, from its spawn until it has settled. A `Ref` keeps it for the exit reason.
+
+    Only its node's thread changes it, except where a field says otherwise. Whatever most actors
+    never use is `None` until it is needed, since there may be millions.
+    """
 
     __slots__ = (
-        "actor",
         "adopted",
-        "awaiting_name",
-        "busy",
         "cause",
         "children",
         "cleanup",
         "cleanup_failure",
-        "context",
-        "dead",
         "edges",
-        "fast_thread",
         "followers",
-        "handlers",
-        "held",
-        "interface",
-        "kill_alarm",
-        "leased",
-        "life",
-        "mailbox",
-        "node",
         "number",
         "origin",
-        "packer",
         "parent",
-        "pending",
-        "queued",
         "raised",
         "record",
-        "request",
-        "runner",
-        "serving",
         "settings",
         "start",
         "stuck",
         "table",
         "trap",
-        "turn",
         "watchers",
     )
 
+    node: Node
+    request: Request | None
+
+    # What a pool's cell and a proxy change.
+    uses_mailbox: ClassVar[bool] = True  # ordinary messages go into the kernel's mailbox
+    is_remote: ClassVar[bool] = False
+    packer: Packer | None = None
     # A proxy leaves it to the real actor's node to log its exit, and may not be ours to announce.
     logs = announces = True
 
     def __init__(
         self, node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> None:
-        self.node = node
         self.number = next(node.numbers)
         self.origin = node.origin
-        self.table = kind = spec._table
-        self.interface = self.interface_of(spec)  # whose messages it takes
-        self.handlers = self.interface.handlers
+        self.table = table = spec._table
         self.settings = settings = spec._settings
-        self.actor: Any = None
-        self.context: Context | None = node.actor_context.copy()
-        self.context.run(CURRENT.set, self)
+        mailbox, timed, is_usual = None, settings.turn_timeout is not None, self.uses_mailbox
+        if is_usual and settings.mailbox is not None:
+            mailbox = BoundedMailbox(settings.mailbox, settings.overflow, self.discard)
+        handlers = (table if is_usual else self.interface).handlers
+        fast = is_usual and mailbox is None and not node.propagate
+        BaseCell.__init__(self, node, handlers, mailbox, fast, timed, self.is_remote)
 
-        # Scheduling.
-        self.mailbox: deque[Message] | BoundedMailbox | None = None
-        if settings.mailbox is not None:
-            self.mailbox = BoundedMailbox(settings.mailbox, settings.overflow, self.discard)
-        simple = settings.mailbox is None and settings.turn_timeout is None and not node.propagate
-        self.fast_thread = node.thread if simple else 0
-        self.packer: Packer | None = None
-        self.queued = False  # it is in the scheduler's ready queue
-        self.busy = False  # it is in a step or a turn, and will look for more work afterwards
-        self.serving = False  # it is running and nothing is held: only the mailbox needs a look
-        self.runner: Runner | None = None
-        self.turn: Handler | None = None  # the running turn, or else the last one
-        self.request: Request | None = None  # the running turn's
-        self.pending: dict[Request, None] | None = None  # open requests whose turns are over
-
-        # Its life.
-        self.life: Life = NEW
-        self.dead = False
-        self.stuck: bool = False
-        self.awaiting_name = settings.name is not None  # it may not start until it has its name
-        self.leased = False
         self.start: StartReply | None = StartReply(self, spec)  # until the start has succeeded
         self.trap: TrapExit = (
-            kind.cls.trap_exit if settings.trap_exit is None else settings.trap_exit
+            table.cls.trap_exit if settings.trap_exit is None else settings.trap_exit
         )
-        self.held: list[Callable[[], object]] | None = None
-        self.kill_alarm: Alarm | None = None
-        self.cause: Cause | None = None
-        self.raised: Panic | None = None
+        self.cause: Cause | None = None  # why it is exiting
+        self.raised: Panic | None = None  # by its own code, so its exit logs the traceback
         self.cleanup_failure: Panic | None = None
-        self.watchers: dict[Callable[[], object], None] | None = None
+        self.stuck: bool = False  # the main node sets this too, while this one's thread is blocked
+        self.watchers: dict[Callable[[], object], None] | None = None  # changed by any thread
 
-        # Its relations.
         self.parent = parent
         self.adopted = False  # it has outlived its parent, and passed to the system
         self.record = record
-        self.followers: list[Callable[[Cell], object]] | None = None  # proxies elsewhere
+        # These report its life to its proxies in other processes. The main node replaces the list.
+        self.followers: list[Callable[[Cell], object]] | None = None
         self.children: dict[Cell, None] | None = None  # those that have not settled
         self.edges: Edges[Cell, Monitor] | None = None
         self.cleanup: Cleanup | None = None
+
+    # The kernel's hooks.
+    advance = turns.advance
+    turn_began = turns.turn_began
+    turn_ended = turns.turn_ended
+    task_interrupted = turns.task_interrupted
+    crashed = turns.crashed
+
+    cancel_turn = turns.cancel_turn
+    wake = BaseCell.schedule  # something has changed that it must act on
+    begin = BaseCell.schedule  # it has its parent and its name, and may start
+
+    @property
+    def interface(self) -> HandlerTable:
+        """Whose messages it takes. For a pool, that is its workers'."""
+        return self.table
 
     @staticmethod
     def interface_of(spec: Spec[Any]) -> HandlerTable:
@@ -232,10 +213,10 @@ class Cell:
     def activity(self) -> str:
         """What it is doing, to follow its label in a sentence. Safe on any thread."""
         runner, turn, phase = self.runner, self.turn, self.life.phase
-        since = runner.since if runner is not None and runner.turn is not None else None
+        since = runner.since if runner is not None and runner.coroutine is not None else None
         if since is not None and turn is not None:
             return f"has been in {turn.name}() for {seconds(self.node.loop.time() - since)}"
-        if self.node.scheduler.current is self and turn is not None:
+        if self.in_turn() and turn is not None:
             return f"is in {turn.name}()"
         if phase is not RUNNING:
             return f"is {phase.name.lower()}"
@@ -243,10 +224,10 @@ class Cell:
 
     def in_turn(self) -> bool:
         runner = self.runner
-        return self.node.scheduler.current is self or bool(runner and runner.turn is not None)
+        return self.node.current is self or bool(runner and runner.coroutine is not None)
 
-    def backlog_size(self) -> int:
-        return len(self.mailbox or ())
+    def describe_signal(self, signal: Signal) -> Exit:
+        return Exit(signal.source.ref if signal.source else None, signal.reason)
 
     def watch(self, callback: Callable[[], object]) -> None:
         """Call `callback` at publication, whenever it is found stuck, and at settling."""
@@ -259,13 +240,7 @@ class Cell:
         if (watchers := self.watchers) is not None:
             watchers.pop(callback, None)
 
-    def add_pending(self, request: Request) -> None:
-        """Keep a request to be failed at the death point, if nothing answers it first."""
-        if self.pending is None:
-            self.pending = {}
-        self.pending[request] = None
-
-    # The mailbox. `tell` and `ask` go round these where `express` lets them.
+    # As a target of messages. The fast path of `tell` and `ask` goes round these.
 
     def find(self, method: object) -> Handler:
         return self.interface.find(method)
@@ -287,7 +262,7 @@ class Cell:
         if self.dead:
             self.discard(message, "dead")
             if request is not None:
-                late = Cause("it had already ended", earlier=causes.cause_chain(self))
+                late = Cause("it had already ended", earlier=explanations.cause_chain(self))
                 delivery.fail(request, NO_PROC, late)
             return False
         if type(args) is not tuple and self.packer is None:
@@ -306,25 +281,9 @@ class Cell:
             self.enqueue((handler, args, kwargs, None))
         return True
 
-    def enqueue(self, message: Message) -> None:
-        """Queue a message whatever the capacity."""
-        if not self.dead:
-            if self.mailbox is None:
-                self.mailbox = deque()
-            self.mailbox.append(message)
-            self.wake()
-
     def tell_self(self, method: Callable[..., object], *args: object) -> None:
         """Queue a turn of the runtime's own making, such as a supervisor's reaction to an exit."""
         self.do(Cell.enqueue, (Handler.like(method, method.__name__, method), args, None, None))
-
-    def take_backlog(self) -> list[Message]:
-        mailbox, self.mailbox = self.mailbox, None
-        if not mailbox:
-            return []
-        backlog = list(mailbox)
-        mailbox.clear()
-        return backlog
 
     def discard(self, message: Message, why: delivery.Why) -> None:
         if self.node.subscribers.active:
@@ -332,37 +291,14 @@ class Cell:
             name = self.settings.name
             self.node.emit(DeadLetter(self.ref, name, handler.name, why, args, kwargs))
 
-    def wake(self) -> None:
-        """See to it that the cell gets a step."""
-        if self.busy or self.queued:
-            return
-        scheduler = self.node.scheduler
-        runner = self.runner
-        if runner is not None and not scheduler.resting:
-            mailbox = self.mailbox
-            if mailbox and mailbox[0][0].is_async:
-                runner.resume()
-                return
-        self.queued = True
-        scheduler.ready.append(self)
-        if not scheduler.armed:
-            scheduler.arm()
-
-    begin = wake  # it has its parent and its name, and may start
-
     def hold(self, action: Callable[[], object]) -> None:
         """Keep a signal until the start is over (S4), or a late notice until the turn pauses."""
-        if self.held is None:
-            self.held = []
-            if self.life.phase is not STARTING:
-                self.node.post(self.apply_held)
-        self.held.append(action)
-        self.serving = False
+        if self.held is None and self.life.phase is not STARTING:
+            self.node.post(self.apply_held)
+        self.add_held(action)
 
     def apply_held(self) -> None:
-        held, self.held = self.held, None
-        if held is not None:
-            for action in held:
+        if self.held is not None:
+            for action in self.take_held():
                 action()
-            self.serving = self.life.phase is RUNNING
             self.wake()

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+from asyncio import Task
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause, log
 from exeunt._runtime.base.errors import ActorStopped
 from exeunt._runtime.base.text import printable, seconds
-from exeunt._runtime.lifecycle import leases
+from exeunt._runtime.lifecycle import explanations, leases
 from exeunt._runtime.lifecycle.events import Stuck
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
-    from exeunt._runtime.owned.tasks import OwnedTask
-    from exeunt._runtime.owned.threads import OwnedThread
-    from exeunt._runtime.owned.timers import Timer
 
 # Gets the error that a context manager should see. An async one adds itself to `awaited`.
 Release = Callable[[ActorStopped | None], object]
@@ -25,23 +23,23 @@ _SLOW_RELEASE = Cause("a release outlasted the grace")
 
 
 class Cleanup:
+    """Each owned thing enters itself here, with what must be called for it, and later leaves."""
+
     __slots__ = (
         "_cell",
+        "at_exit",
         "awaited",
-        "jobs",
         "overdue",
         "releases",
         "running",
         "stuck_children",
-        "threads",
-        "timers",
+        "when_released",
     )
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self.timers: dict[Timer, None] = {}
-        self.jobs: dict[OwnedTask, None] = {}  # to be cancelled when the actor exits
-        self.threads: dict[OwnedThread, None] = {}
+        self.at_exit: dict[object, Callable[[], object]] = {}  # these cancel timers and jobs
+        self.when_released: dict[object, Callable[[], object]] = {}  # after the last release
         self.releases: list[Release] = []
         self.running: set[object] = set()  # every task and thread: settling waits for them
         self.awaited: set[object] = set()  # those that the next release waits for
@@ -49,26 +47,28 @@ class Cleanup:
         self.stuck_children: set[Cell] = set()
 
     def cancel_work(self) -> None:
-        for timer in list(self.timers):
-            timer.cancel()
-        jobs, self.jobs = self.jobs, {}
-        for job in jobs:
-            job.insist()
+        at_exit, self.at_exit = self.at_exit, {}
+        for cancel in at_exit.values():
+            cancel()
+
+    def tasks(self) -> list[Task[Any]]:
+        """Those of its jobs first. Safe on any thread."""
+        work = dict.fromkeys([*list(self.at_exit), *list(self.running)])
+        return [task for one in work if (task := getattr(one, "task", None)) is not None]
 
     def release(self) -> bool:
         """Release what can be released without waiting. Returns whether that was everything."""
         cell = self._cell
         while not self.awaited:
             if not self.releases:
-                for thread in self.threads:
-                    thread.start_grace()
+                for callback in self.when_released.values():
+                    callback()
                 return True
-            leases.begin(cell, 0, _SLOW_RELEASE)
-            try:
-                self.releases.pop()(self.rollback())
-            except BaseException as error:
-                causes.record_cleanup_failure(cell, causes.capture(error), "a release")
-            leases.end(cell)
+            with leases.for_cleanup(cell, _SLOW_RELEASE):
+                try:
+                    self.releases.pop()(self.rollback())
+                except BaseException as error:
+                    explanations.record_cleanup_failure(cell, causes.capture(error), "a release")
         return False
 
     def report_stuck(self, work: object, what: str, stack: str) -> None:
@@ -95,4 +95,6 @@ class Cleanup:
         reason = self._cell.life.reason
         if reason is None or not reason.is_abnormal:
             return None
-        return ActorStopped(str(causes.cause_chain(self._cell)), reason=reason, may_have_run=True)
+        return ActorStopped(
+            str(explanations.cause_chain(self._cell)), reason=reason, may_have_run=True
+        )

@@ -8,10 +8,10 @@ from exeunt._rules import lifecycle
 from exeunt._rules.lifecycle import PUBLISHED, RELEASING
 from exeunt._rules.reasons import Normal
 from exeunt._rules.signals import hears_of_failed_start
-from exeunt._runtime.base import alarms, causes
+from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause
 from exeunt._runtime.base.text import seconds
-from exeunt._runtime.lifecycle import leases, links, signals
+from exeunt._runtime.lifecycle import explanations, leases, links, signals
 from exeunt._runtime.lifecycle.events import ActorExited
 from exeunt._runtime.messaging import delivery
 
@@ -21,21 +21,19 @@ if TYPE_CHECKING:
 
 def die(cell: Cell) -> None:
     """The death point, in one step."""
-    if cell.leased:
-        leases.end(cell)
+    node = cell.node
+    if node.leases is not None:
+        node.leases.end_turn(cell)
     if cell.settings.name is not None:
         # Early, so that a sender on another thread finds either the actor or its hold.
-        cell.node.names.vacate(cell)
+        node.names.vacate(cell)
     if cell.edges is not None or cell.parent is not None:
         links.close(cell)
-    cell.life = lifecycle.advance(cell.life)
-    cell.dead = True
-    cell.fast_thread = 0
+    cell.set_life(lifecycle.advance(cell.life))
     if cell.followers:
         cell.report()
-    if cell.kill_alarm is not None:
-        alarms.cancel(cell.kill_alarm)
-        cell.kill_alarm = None
+    if node.kill_alarms:
+        signals.spare(cell)
     if cell.held is not None:
         cell.apply_held()
     if cell.start is not None:
@@ -75,7 +73,7 @@ def proceed(cell: Cell) -> None:
 def _fail_requests(cell: Cell) -> None:
     """Fail the open requests, except those of callers that are still to get a link's notice."""
     assert cell.life.reason is not None and cell.pending is not None
-    cause_chain = causes.cause_chain(cell)
+    cause_chain = explanations.cause_chain(cell)
     linked = cell.edges.links if cell.edges is not None else ()
     for request in list(cell.pending):
         if request.caller not in linked:
@@ -86,17 +84,17 @@ def _fail_requests(cell: Cell) -> None:
 
 def _publish(cell: Cell) -> None:
     if cell.node.watchdog is not None and hasattr(cell.actor, "__del__"):
-        leases.begin(cell, 0, Cause("__del__() outlasted the grace"))
-        cell.actor = None
-        leases.end(cell)
-    cell.actor = None
-    cell.life = life = lifecycle.advance(cell.life)
+        with leases.for_cleanup(cell, Cause("__del__() outlasted the grace")):
+            cell.set_actor(None)
+    cell.set_actor(None)
+    life = lifecycle.advance(cell.life)
+    cell.set_life(life)
     assert life.reason is not None
     node, parent = cell.node, cell.parent
     if cell.followers:
         cell.report()
     if (type(life.reason) is not Normal or cell.start is not None) and cell.logs:
-        causes.log_exit(cell)
+        explanations.log_exit(cell)
     if node.subscribers.active and cell.announces:
         node.emit(ActorExited(cell.ref, life.reason))
 
@@ -104,7 +102,9 @@ def _publish(cell: Cell) -> None:
         timeout = lifecycle.orphan_timeout(child.settings.shutdown_timeout)
         if timeout is not None:
             why = Cause(
-                "it outlived its parent by {}", seconds(timeout), earlier=causes.cause_chain(cell)
+                "it outlived its parent by {}",
+                seconds(timeout),
+                earlier=explanations.cause_chain(cell),
             )
             signals.kill_after(child, timeout, why)
     started = cell.start is None
@@ -120,7 +120,7 @@ def _publish(cell: Cell) -> None:
 
 
 def settle(cell: Cell) -> None:
-    cell.life = lifecycle.advance(cell.life)
+    cell.set_life(lifecycle.advance(cell.life))
     cell.stuck = False
     main_node, parent = cell.node.main_node, cell.parent
     if cell.settings.name is not None:
@@ -133,8 +133,8 @@ def settle(cell: Cell) -> None:
         cell.report()
     if cell.watchers or cell.start is not None:
         _tell_watchers(cell)
-    cell.context = cell.parent = cell.record = cell.turn = cell.start = cell.followers = None
-    cell.children = cell.edges = cell.watchers = cell.cleanup = cell.pending = None
+    cell.parent = cell.record = cell.start = cell.followers = None
+    cell.children = cell.edges = cell.watchers = cell.cleanup = None
 
 
 def disown(parent: Cell, child: Cell) -> None:

@@ -6,13 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from exeunt._rules.reasons import NO_PROC, ExitReason
-from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause
 from exeunt._runtime.base.interrupts import calls_actor_code
-from exeunt._runtime.lifecycle import signals
+from exeunt._runtime.kernel import Handler
+from exeunt._runtime.lifecycle import explanations, signals
 from exeunt._runtime.lifecycle.notices import Down, Monitor
 from exeunt._runtime.lifecycle.signals import Signal
-from exeunt._runtime.messaging.handlers import Handler
 from exeunt._runtime.messaging.reply import Reply
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ def notify(cell: Cell, reason: ExitReason, *, tell_parent: bool) -> None:
     if cell.parent is not None and not tell_parent and cell.parent in peers:
         del peers[cell.parent]
         cell.parent.node.call(drop_link, cell.parent, cell)
-    cause_chain = causes.cause_chain(cell)
+    cause_chain = explanations.cause_chain(cell)
     # An unlinked child is told too. It finds no link, and so passes to the system.
     for peer in {**peers, **(cell.children or {})}:
         notice = Signal(cell, reason, cause_chain, notice=True)
@@ -81,7 +80,7 @@ def link_refused(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
         drop_link(cell, peer)
         verdict._finish(False)
     else:
-        cause = Cause("{} had already ended", str(peer), earlier=causes.cause_chain(peer))
+        cause = Cause("{} had already ended", str(peer), earlier=explanations.cause_chain(peer))
         signals.receive(cell, Signal(peer, NO_PROC, cause, notice=True), late=True)
 
 

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar, final
 
 from exeunt._rules.reasons import NO_PROC
-from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.errors import NameTaken
-from exeunt._runtime.lifecycle import spawning
+from exeunt._runtime.kernel import Handler
+from exeunt._runtime.lifecycle import explanations, spawning
+from exeunt._runtime.lifecycle.errors import NameTaken
 from exeunt._runtime.lifecycle.events import DeadLetter
-from exeunt._runtime.lifecycle.ref import Recipient
 from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import Handler, sendable_name
+from exeunt._runtime.messaging.handlers import sendable_name
 from exeunt._runtime.messaging.mailbox import BoundedMailbox, Limit
+from exeunt._runtime.messaging.recipient import Recipient
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
     from exeunt._runtime.lifecycle.node import Node
-    from exeunt._runtime.lifecycle.placement import Packer
+    from exeunt._runtime.messaging.delivery import Packer
     from exeunt._runtime.messaging.handlers import Message
 
 A_co = TypeVar("A_co", covariant=True)
 
-HOLD_LIMIT = 10_000
+BUFFER_LIMIT = 10_000
+
+# Stands for the `ask_timeout` of whichever actor an address leads to at the time.
+TARGETS_TIMEOUT = -1.0
 
 
 @final
@@ -34,7 +38,25 @@ class Address(Recipient[A_co]):
     While a supervised actor is being replaced, messages wait for its replacement.
     """
 
-    __slots__ = ()
+    __slots__ = ("_own_timeout", "_route")
+
+    def __init__(self, route: Route, timeout: float | None) -> None:
+        super().__init__(None, None)
+        self._route = route
+        self._own_timeout = timeout
+
+    @property
+    def _destination(self) -> Route:
+        return self._route
+
+    def _aim(self) -> tuple[Route, float | None]:
+        route, timeout = self._route, self._own_timeout
+        if timeout == TARGETS_TIMEOUT:
+            timeout = route.ask_timeout
+        # The holder keeps the name until it dies, which also closes its fast path.
+        if (cell := route.local_holder()) is not None:
+            self._target, self._timeout = cell, timeout
+        return route, timeout
 
 
 class Names:
@@ -85,7 +107,8 @@ class Names:
 
     def vacate(self, cell: Cell) -> None:
         """The death point of a named actor, on that actor's node."""
-        if cell.record is not None and cell.record.wanted and not cell.awaiting_name:
+        had_name = cell.start is None or not cell.start.awaiting_name
+        if cell.record is not None and cell.record.wanted and had_name:
             cell.record.keep(self.buffer_for(cell))
 
     def buffer_for(self, cell: Cell) -> RestartBuffer:
@@ -118,7 +141,7 @@ class RestartBuffer:
         self.last = last
         settings = last.settings
         self.route = Route(last.node.main_node, settings.name or "", last.table.cls)
-        capacity = settings.mailbox or HOLD_LIMIT
+        capacity = settings.mailbox or BUFFER_LIMIT
         self.mailbox = BoundedMailbox(capacity, settings.overflow, self.route.discard)
 
     def give_up(self) -> None:
@@ -131,7 +154,7 @@ class RestartBuffer:
             self.route.pass_to(cell, message, promised=True)
 
     def fail_all(self) -> None:
-        why = Cause("it was not restarted", earlier=causes.cause_chain(self.last))
+        why = Cause("it was not restarted", earlier=explanations.cause_chain(self.last))
         for message in self._take():
             self.route.discard(message, "dropped")
             if message[3] is not None:
@@ -150,9 +173,6 @@ class Route:
     """The target behind an address."""
 
     __slots__ = ("_cls", "name", "node")
-
-    fast_thread = 0
-    mailbox = None
 
     def __init__(self, node: Node, name: str, cls: Any) -> None:
         self.node = node
@@ -193,6 +213,12 @@ class Route:
 
     def resolve(self) -> Cell | None:
         return self.node.names.living(self.name)
+
+    def local_holder(self) -> Cell | None:
+        """The actor that has the name, if this thread may send to it without looking it up."""
+        cell = self.resolve()
+        is_here = cell is not None and cell.node is self.node and cell.fast_thread == get_ident()
+        return cell if is_here and self.name not in self.node.names.buffers else None
 
     def activity(self) -> str:
         cell = self.resolve()

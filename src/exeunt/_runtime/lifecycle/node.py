@@ -5,40 +5,56 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import Context, ContextVar
+from random import SystemRandom
 from threading import get_ident
-from time import monotonic, perf_counter
-from typing import TYPE_CHECKING, Any, TypeVarTuple
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol
 
 from exeunt._forks import let_go_in_forks
-from exeunt._runtime.base.alarms import Alarms
 from exeunt._runtime.base.causes import log
-from exeunt._runtime.current import CURRENT
-from exeunt._runtime.lifecycle.events import Event, Subscribers
+from exeunt._runtime.base.interrupts import calls_actor_code
+from exeunt._runtime.base.text import seconds
+from exeunt._runtime.kernel import CURRENT, SLICE, BaseReply
+from exeunt._runtime.lifecycle.cell import Cell
+from exeunt._runtime.lifecycle.events import Event, LoopBlocked, Subscribers
+from exeunt._runtime.lifecycle.leases import Leases
 from exeunt._runtime.lifecycle.names import Names
 from exeunt._runtime.lifecycle.root import Root, walk
-from exeunt._runtime.scheduler import Scheduler
+from exeunt._runtime.messaging import delivery
+from exeunt._runtime.messaging.node import MessageNode
+from exeunt._runtime.messaging.requests import Request
 
 if TYPE_CHECKING:
-    from exeunt._runtime.api.system import System
-    from exeunt._runtime.inspection.loop_watchdog import LoopWatchdog
-    from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.base.alarms import Alarm
+    from exeunt._runtime.lifecycle.canceller import Canceller
     from exeunt._runtime.lifecycle.placement import Uplink, Watchdog, WorkerHandle
-    from exeunt._runtime.messaging.delivery import Tracer
 
-Args = TypeVarTuple("Args")
-
-NO_THREAD = -1
+# Seconds for which a turn may keep the loop before that is reported.
+BLOCKED = 0.1
 
 
-class Node:
-    """Other threads may read a node, but they change it only through `call` and `post`."""
+class Inspector(Protocol):
+    """Watches a process's nodes from a thread, under `System(inspect=True)`."""
+
+    announced: Cell | None  # the actor that it has reported as blocking the main node just now
+
+    def ask(self, patience: float, chosen: tuple[str, int] | None) -> None: ...
+
+
+class Node(MessageNode):
+    """A process has one *main node*, on which its system was made, and one for each `OnThread`.
+
+    The main node is made on its running loop. Any other is given a loop that has yet to run.
+    """
+
+    main_node: Node
+    current: Cell | None
 
     def __init__(
         self,
-        system: System,
+        system: Any,
         context: Context,
         propagate: tuple[ContextVar[Any], ...],
         subscribers: Subscribers,
@@ -46,86 +62,58 @@ class Node:
         main_node: Node | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        """A hub is made on its running loop. Any other node is given one that has yet to run."""
         context.run(CURRENT.set, None)
+        super().__init__(loop or asyncio.get_running_loop(), context, Request, propagate, main_node)
         self.system = system
-        self.main_node: Node = main_node or self
-        self.loop = loop or asyncio.get_running_loop()
-        self.thread = NO_THREAD if main_node else get_ident()
-        self.actor_context = context  # never entered: each actor gets a copy
-        self.context = context.copy()  # for the runtime's own callbacks
-        self.propagate = propagate
         self.subscribers = subscribers
-        self.alarms: Alarms = Alarms(self.loop, self.context)
-        # The limits on its actors' own code. In a worker, a wait for the host does not count.
-        self.deadlines = self.alarms
+        self.watchdog: Watchdog | None = None  # a placed node has one, and with it `leases`
+        self.leases: Leases | None = None
+        self.turn_alarms: dict[Cell, Alarm] = {}  # for the running turns that have a turn_timeout
+        self.cancellers: dict[Cell, Canceller] = {}  # for the running turns of killed actors
         self.interrupted: asyncio.Task[Any] | None = None  # see `interrupts`
-        self.scheduler: Scheduler = getattr(self.loop, "_exeunt_scheduler", Scheduler)(self)
-        self.watchdog: Watchdog | None = None
-        self.kills_in_transit: dict[Cell, float] = {}
-        self.misses = 0  # see Reply._linger
-        self.blocked: str | None = None  # why its thread has been given up on
-        self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._woken = False
-        self._urgent = False  # something in the inbox must be run before the next turn
-        self._closed = False
-        self.forked = False  # this is a fork's copy, which nothing will ever run
+        self.kills_in_transit: dict[Cell, float] = {}  # posted by other threads, and when
         let_go_in_forks(self, Node._leave_to_parent)
 
-        # The hub's. An origin is the system's token and a place in it: "9f3a:" or "9f3a:7."
-        self.origin: str = main_node.origin if main_node else f"{os.urandom(8).hex()}:"
-        self.numbers: Iterator[int] = main_node.numbers if main_node else itertools.count(1)
-        self.names: Names = main_node.names if main_node else Names()
-        self.root: Root = main_node.root if main_node else Root(self)
+        # Only the main node's count.
         self.known: dict[tuple[str, int], Cell] = {}  # the cells that other processes know of
         self.uplink: Uplink | None = None
         self.threads: dict[Node, None] = {}
         self.workers: dict[WorkerHandle, None] = {}
-        self.loop_watchdog: LoopWatchdog | None = None
-        self.tracer: Tracer | None = None
+        self.inspector: Inspector | None = None
         self.on_close: list[Callable[[], object]] = []
-        if main_node:
+
+        # Shared by the nodes of a process.
+        if main_node is None:
+            self.set_thread(get_ident())
+            self.origin: str = f"{os.urandom(8).hex()}:"  # in a worker, it goes on: "9f3a:7."
+            self.numbers: Iterator[int] = itertools.count(1)
+            self.kill_alarms: dict[Cell, Alarm] = {}  # see `signals.kill_after`
+            self.names: Names = Names()
+            self.root: Root = Root(self)
+        else:
+            self.origin, self.numbers = main_node.origin, main_node.numbers
+            self.kill_alarms = main_node.kill_alarms
+            self.names, self.root = main_node.names, main_node.root
             main_node.threads[self] = None
 
-    def call(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        """Run `function` on this node's thread: now if that is the caller's, or else in order."""
-        if self.thread == get_ident():
-            function(*args)
-        else:
-            self.post(function, *args)
+    def watch_with(self, watchdog: Watchdog) -> None:
+        self.watchdog, self.leases = watchdog, Leases(watchdog)
 
-    def call_urgently(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        """`call`, for a signal or a notice. It keeps its order, but does not wait for turns."""
-        if self.thread == get_ident():
-            function(*args)
-        else:
-            self.post(function, *args)
-            self._urgent = True
+    @calls_actor_code
+    def hurry(self) -> None:
+        """Run what input has just made ready, without another trip round the loop."""
+        self.run_ready()
 
-    def post(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        """Run `function` on this node's thread, later and in order. Safe on any thread."""
-        # This appends and then reads the flags; the reader sets them and then pops. None is lost.
-        self.inbox.append((function, args))
-        if self._closed:
-            self.check_not_forked()
-            self.close()
-        elif not self._woken:
-            self._wake()
+    def jitter(self) -> float:
+        """From 0 to 1. The `random` module's own generator may be seeded, and is the program's."""
+        return SystemRandom().random() if self.simulation is None else self.simulation.jitter()
 
     def emit(self, event: Event) -> None:
         main_node = self.main_node
-        if self.subscribers.active and not main_node._closed:
+        if self.subscribers.active and not main_node.closed:
             main_node.call(self.subscribers.emit, main_node, event)
 
-    def check_not_forked(self) -> None:
-        if self.forked:
-            raise RuntimeError(
-                "This process is a fork, and the system that it inherited runs only in its parent. "
-                "Make a new System() after the fork: under gunicorn, in each worker."
-            )
-
     def is_blocked(self, cell: Cell) -> bool:
-        """Whether this node's thread has been too busy, for a whole grace, to kill `cell`."""
         sent = self.kills_in_transit.get(cell)
         return self.watchdog is None and sent is not None and monotonic() - sent >= cell.grace
 
@@ -143,65 +131,50 @@ class Node:
 
     def blocker(self) -> Cell | None:
         """The actor whose turn or job has this node's thread now. For another thread to call."""
-        if cell := self.scheduler.current:
+        if cell := self.current:
             return cell
         if (task := asyncio.current_task(self.loop)) is not None:
             for cell, _ in walk(self.cells_at_top()):
-                running = list(cell.cleanup.running) if cell.cleanup else []
-                if any(getattr(work, "task", None) is task for work in running):
+                if cell.cleanup is not None and task in cell.cleanup.tasks():
                     return cell
         return None
 
     def close(self) -> None:
         """No actor is left. What is still posted only finds that out, so any thread can run it."""
-        self._closed = True
-        self.thread = NO_THREAD
+        self.check_not_forked()
+        self.mark_closed()
         self.main_node.threads.pop(self, None)
         while self.on_close:
             self.on_close.pop()()
-        while self._run_one():
-            pass
+        self.drain_inbox()
+
+    def overran(self, cell: Cell, late: float) -> None:
+        # On a placed node, blocking is what the placement is for. An inspector has told already.
+        if late <= BLOCKED or cell.turn is None or self.watchdog is not None:
+            return
+        if self.inspector is None or self.inspector.announced is not cell:
+            self.emit(LoopBlocked(cell.ref, cell.turn.name, late + SLICE))
+            log.warning(
+                "%s kept the event loop for %s in %s(). Move blocking work to ctx.run_in_thread().",
+                *(str(cell), seconds(late + SLICE), cell.turn.name),
+            )
+
+    def call_failed(
+        self, function: Callable[..., object], args: tuple[Any, ...], error: Exception
+    ) -> None:
+        """No one may be left waiting for what it was to do, so fail its reply or end its actor."""
+        log.error("The runtime failed in %r", function, exc_info=error)
+        subjects = (delivery.request_of(function, args), getattr(function, "__self__", None), *args)
+        replies = [subject for subject in subjects if isinstance(subject, BaseReply)]
+        cells = [subject for subject in subjects if isinstance(subject, Cell)]
+        for reply in replies:
+            reply._fail(error)
+        if cells and not replies and cells[0].node is self and not cells[0].is_remote:
+            cells[0].crashed(error)
 
     def _leave_to_parent(self) -> None:
-        if not self._closed:
-            self.forked = self._closed = True
-            self.thread = NO_THREAD
+        if not self.closed:
+            self.forked = True
+            self.mark_closed()
             for cell, _ in walk(self.cells_at_top() if self.main_node is self else ()):
-                cell.fast_thread = 0  # a thread of the fork may well have that number
-
-    def _wake(self) -> None:
-        soon = self.loop.call_soon if self.thread == get_ident() else self.loop.call_soon_threadsafe
-        try:
-            self._woken = True
-            soon(self._read_inbox, context=self.context)
-        except RuntimeError:
-            self.close()
-        except BaseException:
-            self._woken = False  # a Ctrl-C has landed here, so the next post must try again
-            raise
-
-    def _read_inbox(self) -> None:
-        until = perf_counter() + self.scheduler.slice
-        try:
-            while self._run_one() and perf_counter() < until:
-                pass
-            if self._urgent:
-                self._urgent = False
-                for _ in range(len(self.inbox)):
-                    self._run_one()
-        finally:
-            self._woken = False
-            if self.inbox:
-                self._wake()
-        self.scheduler.hurry()
-
-    def _run_one(self) -> bool:
-        try:
-            function, args = self.inbox.popleft()
-        except IndexError:
-            return False
-        try:
-            function(*args)
-        except Exception:
-            log.exception("The runtime failed in %r", function)
-        return True
+                cell.leave_fast_path()  # a thread of the fork may well have the same id

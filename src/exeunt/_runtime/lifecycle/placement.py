@@ -7,17 +7,14 @@ subscribers and channels. An actor in another process is a cell too: a proxy on 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from exeunt._runtime.base.causes import Cause
     from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
     from exeunt._runtime.lifecycle.node import Node
     from exeunt._runtime.lifecycle.spec import Spec
-    from exeunt._runtime.messaging.handlers import Message
-
-Packer: TypeAlias = "Callable[[Message], Message]"
+    from exeunt._runtime.messaging.delivery import Packer
 
 
 class Placement(ABC):
@@ -34,16 +31,6 @@ class Placement(ABC):
     def _packer(self) -> Packer | None:
         """What readies a message for the trip, and raises if it cannot make it."""
         return None
-
-
-class Parcel:
-    """Takes the place of a message's arguments while they are packed."""
-
-    __slots__ = ()
-
-    def open(self, main_node: Node, message: Message) -> Message:
-        """The message as it was sent."""
-        raise NotImplementedError
 
 
 class Watchdog(Protocol):

@@ -10,14 +10,14 @@ from threading import get_ident
 from typing import TYPE_CHECKING
 
 from exeunt._rules.reasons import SHUTDOWN
-from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.errors import ShutdownIncomplete
 from exeunt._runtime.lifecycle import exits, signals
+from exeunt._runtime.lifecycle.errors import ShutdownIncomplete
 from exeunt._runtime.lifecycle.waits import SettledWait, culprits, describe_stuck
 from exeunt._runtime.messaging.reply import Reply
 
 if TYPE_CHECKING:
+    from exeunt._runtime.kernel import BaseCell
     from exeunt._runtime.lifecycle.cell import Cell
     from exeunt._runtime.lifecycle.node import Node
 
@@ -35,7 +35,7 @@ class ShutdownReply(Reply[None]):
     def _subject(self) -> str:
         return "the system's shutdown"
 
-    def _blocker(self, waiter: Cell) -> Cell | None:
+    def _blocker(self, waiter: BaseCell) -> BaseCell | None:
         return waiter if waiter.node is self._node else None
 
 
@@ -72,8 +72,7 @@ class Root:
         parent.node.call(exits.disown, parent, cell)
 
     def _take_in(self, cell: Cell) -> None:
-        alarms.cancel(cell.kill_alarm)
-        cell.kill_alarm = None
+        signals.spare(cell)
         self.children[cell] = None
         if self._to_stop is not None:
             insort(self._to_stop, cell, key=_BY_AGE)

@@ -13,12 +13,12 @@ from exeunt._rules import signals as rules
 from exeunt._rules.lifecycle import RUNNING, Life
 from exeunt._rules.reasons import ExitReason, Panic
 from exeunt._rules.signals import Effect, Sender
-from exeunt._runtime.base import causes
+from exeunt._runtime.base import alarms, causes
 from exeunt._runtime.base.causes import Cause, log
-from exeunt._runtime.base.interrupts import Interrupted
+from exeunt._runtime.base.interrupts import Interrupted, calls_actor_code
 from exeunt._runtime.base.text import seconds, show
-from exeunt._runtime.lifecycle import leases
-from exeunt._runtime.messaging.handlers import Handler
+from exeunt._runtime.kernel import Handler
+from exeunt._runtime.lifecycle import explanations
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
@@ -116,7 +116,7 @@ def crash(cell: Cell, error: BaseException, where: str = "the runtime") -> None:
     if interrupt(cell, reason, causes.of_panic(reason, where)):
         cell.raised = reason
     else:
-        causes.record_cleanup_failure(cell, reason, where)
+        explanations.record_cleanup_failure(cell, reason, where)
 
 
 def shut_down(cell: Cell, reason: ExitReason, by: Cell | None) -> None:
@@ -147,10 +147,17 @@ def kill_after(cell: Cell, timeout: float, why: Cause) -> None:
 
 
 def _set_kill_alarm(cell: Cell, timeout: float, why: Cause) -> None:
-    if cell.kill_alarm is None and not cell.dead:
-        cell.kill_alarm = cell.node.main_node.deadlines.after(
-            timeout, partial(send_kill, cell, why)
-        )
+    main_node = cell.node.main_node
+    if cell not in main_node.kill_alarms and not cell.dead:
+        alarm = main_node.deadlines.after(timeout, partial(send_kill, cell, why))
+        main_node.kill_alarms[cell] = alarm
+        if cell.dead:  # on another thread, just now
+            spare(cell)
+
+
+def spare(cell: Cell) -> None:
+    """Call off a `kill_after`. Safe on any thread."""
+    alarms.cancel(cell.node.kill_alarms.pop(cell, None))
 
 
 def receive(cell: Cell, signal: Signal, *, late: bool = False) -> None:
@@ -207,9 +214,10 @@ def _queue(cell: Cell, signal: Signal) -> None:
     cell.enqueue((_ASYNC_SIGNAL if to_hook else _SIGNAL, (cell, signal), None, None))
 
 
+@calls_actor_code
 def _reach(cell: Cell, signal: Signal) -> Any:
     if signal.effect is Effect.QUEUE:
-        return cell.actor._exeunt_ctx._trapped(signal)
+        return cell.actor.on_exit_signal(cell.describe_signal(signal))
     if signal.effect is Effect.DRAIN:
         stop(cell, signal.reason, Cause("stopped with {}", signal.reason, earlier=signal.cause))
     return None
@@ -219,21 +227,19 @@ def _panic(cell: Cell, reason: Panic, where: str) -> None:
     if _become(cell, lifecycle.panic(cell.life, reason), causes.of_panic(reason, where)):
         cell.raised = reason
     else:
-        causes.record_cleanup_failure(cell, reason, where)
+        explanations.record_cleanup_failure(cell, reason, where)
 
 
 def _become(cell: Cell, life: Life, cause: Cause) -> bool:
     before = cell.life
     if life is before:
         return False
-    cell.life, cell.cause, cell.serving = life, cause, False
+    cell.cause = cause
+    cell.set_life(life)
     if life.force and not before.force:
-        if cell.runner is not None:
-            cell.runner.cancel_turn()
+        cell.cancel_turn(cause)
         if cell.cleanup is not None:
             cell.cleanup.cancel_work()
-        if cell.node.watchdog is not None and cell.busy:
-            leases.begin(cell, 0, Cause("it went on after it was cancelled", earlier=cause))
     if cell.followers:
         cell.report()
     cell.wake()

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from exeunt._rules import lifecycle
-from exeunt._rules.lifecycle import PUBLISHED, RUNNING, STARTING, Life
-from exeunt._rules.reasons import NO_PROC
-from exeunt._runtime.base import alarms
+from exeunt._rules.lifecycle import STARTING
 from exeunt._runtime.base.causes import Cause
-from exeunt._runtime.base.text import seconds
-from exeunt._runtime.lifecycle import exits, links, signals
+from exeunt._runtime.lifecycle import exits, links, signals, turns
 from exeunt._runtime.lifecycle.cell import Cell, ChildRecord
-from exeunt._runtime.lifecycle.events import ActorStarted
-from exeunt._runtime.lifecycle.ref import Ref
 from exeunt._runtime.lifecycle.spec import Spec, check_spec
 from exeunt._runtime.lifecycle.waits import StartReply
 
@@ -77,7 +71,7 @@ def enter(cell: Cell) -> None:
         parent.need_edges().link(cell)
     if main_node.uplink is not None:
         main_node.call(main_node.uplink.born, cell)
-    if cell.awaiting_name:
+    if cell.start is not None and cell.start.awaiting_name:
         main_node.call(main_node.names.claim, cell)
         cell.node.call(_await_name, cell)
     elif cell.node.thread == get_ident():
@@ -87,7 +81,8 @@ def enter(cell: Cell) -> None:
 
 
 def grant(cell: Cell) -> None:
-    cell.awaiting_name = False
+    if cell.start is not None:
+        cell.start.awaiting_name = False
     if cell.life.phase is STARTING:
         cell.begin()
 
@@ -99,41 +94,13 @@ def refuse(cell: Cell, error: Exception) -> None:
         return
     if cell.parent is not None:
         cell.parent.node.call(links.drop_link, cell.parent, cell)
-    alarms.cancel(cell.kill_alarm)
-    cell.life, cell.cause = Life(PUBLISHED, NO_PROC), Cause("was refused its start")
-    cell.dead, cell.fast_thread, cell.start, cell.edges = True, 0, None, None
+    signals.spare(cell)
+    cell.cause, cell.start, cell.edges = Cause("was refused its start"), None, None
+    cell.set_life(lifecycle.refuse(cell.life))
     exits.proceed(cell)
     start._fail(error)
 
 
-def started(cell: Cell) -> None:
-    start, cell.start = cell.start, None
-    assert start is not None
-    cell.life = lifecycle.start(cell.life)
-    cell.serving = cell.held is None and cell.life.phase is RUNNING
-    node = cell.node
-    ref: Ref[Any] = Ref(cell, cell.interface.cls.ask_timeout)
-    if cell.followers:
-        cell.report()
-    if node.subscribers.active and cell.announces:
-        node.emit(ActorStarted(ref))
-    if cell.settings.name is not None:
-        node.main_node.call(node.names.hand_over, cell)
-    start._finish(ref)
-
-
-def start_clock(cell: Cell) -> None:
-    """Begin the `start_timeout`. A start that never waits needs no alarm."""
-    start, timeout = cell.start, cell.settings.start_timeout
-    if start is not None and start._alarm is None and timeout is not None:
-        start._alarm = cell.node.deadlines.after(timeout, partial(_time_out, cell, timeout))
-
-
 def _await_name(cell: Cell) -> None:
-    if cell.awaiting_name and not cell.dead:
-        start_clock(cell)
-
-
-def _time_out(cell: Cell, timeout: float) -> None:
-    what = "the wait for its name" if cell.awaiting_name else "on_start()"
-    signals.send_kill(cell, Cause("{} outlasted its start_timeout of {}", what, seconds(timeout)))
+    if cell.start is not None and cell.start.awaiting_name and not cell.dead:
+        turns.start_clock(cell)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
-from typing import Any, Generic, Literal, TypeVar, final, get_args
+from typing import Any, Generic, TypeVar, final, get_args
 
 from exeunt._rules.checks import (
     check_choice,
@@ -20,9 +20,9 @@ from exeunt._rules.signals import TrapExit
 from exeunt._runtime.base.text import show
 from exeunt._runtime.lifecycle.placement import Placement
 from exeunt._runtime.messaging.handlers import HandlerTable
+from exeunt._runtime.messaging.mailbox import Overflow
 
 A_co = TypeVar("A_co", covariant=True)
-Overflow = Literal["refuse", "drop_oldest"]
 
 
 @dataclass(frozen=True, slots=True)

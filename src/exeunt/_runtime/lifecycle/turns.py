@@ -1,255 +1,112 @@
-"""Runs an actor's code, one turn at a time, and takes it through the phases of its life."""
+"""An actor's life around its turns: `on_start`, `on_stop`, time limits, and turns that fail.
+
+The kernel runs every turn. These functions are the hooks that it calls on a `Cell`.
+"""
 
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Coroutine
 from functools import partial
-from time import perf_counter
-from types import CoroutineType
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any
 
 from exeunt._rules import lifecycle
-from exeunt._rules.lifecycle import EXITING, RUNNING, STARTING
-from exeunt._runtime.api.context import Context
+from exeunt._rules.lifecycle import EXITING, STARTING
+from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause, log
 from exeunt._runtime.base.errors import StartAborted
 from exeunt._runtime.base.interrupts import calls_actor_code
-from exeunt._runtime.base.text import seconds, show
-from exeunt._runtime.lifecycle import exits, leases, signals
-from exeunt._runtime.lifecycle.spawning import start_clock, started
-from exeunt._runtime.messaging.handlers import Handler
-from exeunt._runtime.messaging.reply import Later
-from exeunt._runtime.messaging.requests import BEGUN
+from exeunt._runtime.base.text import coroutine_stack, seconds, show
+from exeunt._runtime.kernel import NEEDS_TASK, Handler, Runner
+from exeunt._runtime.lifecycle import exits, signals
+from exeunt._runtime.lifecycle.canceller import Canceller
+from exeunt._runtime.lifecycle.events import ActorStarted
+from exeunt._runtime.lifecycle.ref import Ref
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
     from exeunt._runtime.messaging.handlers import Message
-
-Turn: TypeAlias = Coroutine[Any, Any, Any]
-
-# After this many messages, an actor goes to the back of the ready queue.
-_BATCH = 128
+    from exeunt._runtime.messaging.requests import Request
 
 
-def step(cell: Cell, until: float, in_task: bool) -> Turn | None:
-    """Do what `cell` has to do, in its own context: at least one turn, and more up to `until`.
-
-    Only the actor's own task can run an async turn. Called from there, this returns the turn;
-    called from anywhere else, it wakes that task.
-    """
-    cell.busy = True
-    try:
-        turn = _take_messages(cell, until, in_task) if cell.serving else None
-        if turn is None and not cell.serving:
-            turn = _follow_life(cell, in_task)
-    except BaseException as error:
-        turn = None
-        _recover(cell, error)
-
-    if turn is None:
-        cell.busy = False
-        if cell.mailbox and cell.serving:
-            cell.node.scheduler.enqueue(cell)
-        return None
-    if in_task:
-        return turn
-    _wake_task(cell, None if turn is _NEEDS_TASK else turn)
-    return None
-
-
-def take_over(cell: Cell, result: object, error: BaseException | None) -> None:
-    """See to the outcome of a handler that the scheduler called on the spot."""
-    if not _is_coroutine(result):
-        end_turn(cell, result, error)
-    elif turn := _unless_cancelled(cell, result):
-        _wake_task(cell, turn)
-        return
-    cell.busy = False
-
-
-def end_turn(cell: Cell, result: object, error: BaseException | None) -> None:
-    """The running turn has returned `result`, or raised `error`."""
-    handler, request = cell.turn, cell.request
-    assert handler is not None
-    cell.request = None
-    if cell.leased:
-        leases.end(cell)
-    if handler.tokens:
-        handler.reset_carried()
-    if cell.life.force:
-        if error is not None and not isinstance(error, CancelledError):
-            signals.panic(cell, error, f"{handler.name}()")
-    elif error is None:
-        if request is not None:
-            if isinstance(result, Later):
-                request.put_off(cell, result)
-            else:
-                request._finish(result)
-        elif handler is _START:
-            started(cell)
-        return
-    elif isinstance(error, handler.raises):
-        if request is None or not request._fail(error):
-            log.warning(
-                "%s raised %s in %s(), with no caller to tell", str(cell), show(error), handler.name
-            )
-        return
-    elif handler is _START and isinstance(error, StartAborted):
-        cause = Cause("ended with {}", error.reason, earlier=error._cause_chain)
-        signals.interrupt(cell, error.reason, cause)
-    else:
-        signals.panic(cell, error, f"{handler.name if cell.actor is not None else '__init__'}()")
-    if request is not None:
-        cell.add_pending(request)
-
-
-def _wake_task(cell: Cell, turn: Turn | None) -> None:
-    if cell.runner is None:
-        cell.runner = cell.node.scheduler.runner(cell, step, end_turn)
-    cell.runner.resume(turn)
-
-
-@calls_actor_code
-def _take_messages(cell: Cell, until: float, in_task: bool) -> Turn | None:
-    mailbox = cell.mailbox
-    actor = cell.actor
-    untimed = cell.fast_thread or cell.settings.turn_timeout is None
-    left = _BATCH
-    while mailbox:
-        handler = mailbox[0][0]
-        if handler.quick and untimed:
-            # The common case of `_begin` and `end_turn`, in line. Taking a `send` that has waited
-            # for room answers it, so only the message as taken says whether there is a request.
-            _, args, kwargs, request = mailbox.popleft()
-            if request is not None:
-                request.stage = BEGUN
-                if request._outcome:
-                    if perf_counter() > until:
-                        break
-                    continue
-                cell.request = request
-            cell.turn = handler
-            try:
-                if kwargs:
-                    result = getattr(actor, handler.name)(*args, **kwargs)
-                else:
-                    result = getattr(actor, handler.name)(*args)
-            except BaseException as error:
-                end_turn(cell, None, error)
-            else:
-                if result is not None and _is_coroutine(result):
-                    return _unless_cancelled(cell, result)
-                if request is not None:
-                    end_turn(cell, result, None)
-        elif handler.is_async and not in_task:
-            return _NEEDS_TASK
-        elif turn := _begin(cell, mailbox.popleft(), cell.settings.turn_timeout):
-            return turn
-        left -= 1
-        if not (mailbox and left and cell.serving) or perf_counter() > until:
-            break
-    if not mailbox and not in_task and cell.settings.mailbox is None:
-        cell.mailbox = None  # an empty deque is over half a kilobyte
-    return None
-
-
-def _follow_life(cell: Cell, in_task: bool) -> Turn | None:
+def advance(cell: Cell) -> Message | None:
     """Start, apply what was held, or go on with the exit, as far as that can go without waiting."""
     while not cell.serving:
-        phase = cell.life.phase
-        if phase is STARTING:
-            if cell.awaiting_name:
-                break
-            if turn := _begin(cell, (_START, (cell,), None, None), cell.settings.start_timeout):
-                start_clock(cell)
-                return turn
-        elif cell.held is not None:
+        life = cell.life
+        if life.phase is STARTING:
+            assert cell.start is not None
+            return None if cell.start.awaiting_name else (_START, (cell,), None, None)
+        if cell.held is not None:
             cell.apply_held()
-        elif phase is RUNNING:
-            cell.serving = True
-        elif cell.dead:
-            exits.proceed(cell)
-            break
-        elif cell.runner is not None and not in_task:
-            return _NEEDS_TASK  # so that the task has ended by the time the actor has
-        elif phase is EXITING and not cell.life.force:
-            if cell.cleanup is not None:
-                cell.cleanup.cancel_work()
-            cell.life = lifecycle.advance(cell.life)
-            if cell.table.cls.on_stop is cell.table.cls._exeunt_no_on_stop:
-                exits.die(cell)
-            elif turn := _begin(cell, (_STOP, (cell,), None, None), cell.settings.turn_timeout):
-                return turn
-        else:
+            continue
+        if not cell.dead:
+            if cell.runner is not None and not cell.runner.in_task:
+                return NEEDS_TASK  # type: ignore[no-any-return]  # so that it ends with the actor
+            if life.phase is EXITING and not life.force:
+                if cell.cleanup is not None:
+                    cell.cleanup.cancel_work()
+                cell.set_life(lifecycle.advance(life))
+                cls = cell.table.cls
+                if cls.on_stop is not cls._exeunt_no_on_stop:
+                    return _STOP, (cell,), None, None
             exits.die(cell)
+        exits.proceed(cell)
+        break
     return None
 
 
-@calls_actor_code
-def _begin(cell: Cell, message: Message, timeout: float | None) -> Turn | None:
-    """Run a plain turn to its end, or make the coroutine of an async one."""
-    handler, args, kwargs, request = message
-    if request is not None:
-        request.stage = BEGUN
-        if request._outcome:
-            return None
-    cell.turn, cell.request = handler, request
-    if handler.carried:
-        handler.set_carried()
-    began = 0.0
-    if timeout is not None:
-        if cell.node.watchdog is not None:
-            leases.begin(cell, timeout, _outlasted(handler, timeout))
-        began = cell.node.deadlines.now()
-    result = error = None
-    try:
-        call = handler.invoke or getattr(cell.actor, handler.name)
-        result = call(*args, **kwargs) if kwargs else call(*args)
-    except BaseException as raised:
-        error = raised
-    if type(result) is CoroutineType and not cell.life.force:
-        return result
-    if result is not None and _is_coroutine(result):
-        return _unless_cancelled(cell, result)
-    # Nothing can interrupt a plain turn, but one that was too long still has its consequence.
-    if timeout is not None and cell.node.deadlines.now() - began > timeout:
-        signals.kill(cell, _outlasted(handler, timeout))
-    end_turn(cell, result, error)
-    return None
-
-
-def _outlasted(handler: Handler, timeout: float) -> Cause:
-    option = "start_timeout" if handler is _START else "turn_timeout"
-    return Cause("{}() outlasted its {} of {}", handler.name, option, seconds(timeout))
-
-
-def _is_coroutine(result: object) -> bool:
-    kind = type(result)
-    if kind is CoroutineType:
-        return True
-    # Compiled code has coroutine types of its own. A Reply is one too, but is forwarded.
-    if isinstance(result, Later):
-        return result._holds_turn
-    return kind not in DATA and isinstance(result, Coroutine)
-
-
-def _unless_cancelled(cell: Cell, turn: Any) -> Turn | None:
-    if not cell.life.force:
-        return turn  # type: ignore[no-any-return]
-    turn.close()
-    end_turn(cell, None, None)
-    return None
+# The start.
 
 
 @calls_actor_code
 def _start(cell: Cell) -> Any:
-    assert cell.start is not None and cell.start.spec is not None
-    spec, cell.start.spec = cell.start.spec, None
-    actor = spec._table.cls(*spec._args, **spec._kwargs)
-    _set_attribute(actor, "_exeunt_ctx", Context(cell))
-    cell.actor = actor
-    return None if cell.life.force else actor.on_start()
+    start, node, timeout = cell.start, cell.node, cell.settings.start_timeout
+    assert start is not None and start.spec is not None
+    spec, start.spec = start.spec, None
+    if timeout is not None and node.leases is not None:
+        node.leases.begin_turn(cell, timeout, _outlasted(_START, timeout))
+    began = node.deadlines.now()
+    result = None
+    try:
+        actor = spec._table.cls(*spec._args, **spec._kwargs)
+        _set_attribute(actor, "_exeunt_ctx", cell)
+        cell.set_actor(actor)
+        if not cell.life.force:
+            result = actor.on_start()
+    finally:
+        if result is not None:
+            start_clock(cell)
+        # Nothing can interrupt plain code, but a start that was too long has its consequence.
+        if timeout is not None and node.deadlines.now() - began > timeout:
+            signals.kill(cell, _outlasted(_START, timeout))
+    return result
+
+
+def start_clock(cell: Cell) -> None:
+    """Begin the `start_timeout`. A start that never waits needs no alarm."""
+    start, timeout = cell.start, cell.settings.start_timeout
+    if start is not None and start._alarm is None and timeout is not None:
+        start._alarm = cell.node.deadlines.after(timeout, partial(_start_too_slow, cell, timeout))
+
+
+def _start_too_slow(cell: Cell, timeout: float) -> None:
+    what = "the wait for its name" if cell.start and cell.start.awaiting_name else "on_start()"
+    signals.send_kill(cell, Cause("{} outlasted its start_timeout of {}", what, seconds(timeout)))
+
+
+def started(cell: Cell) -> None:
+    """`on_start` has returned."""
+    start, cell.start = cell.start, None
+    assert start is not None
+    cell.set_life(lifecycle.start(cell.life))
+    node = cell.node
+    ref: Ref[Any] = Ref(cell, cell.interface.cls.ask_timeout)
+    if cell.followers:
+        cell.report()
+    if node.subscribers.active and cell.announces:
+        node.emit(ActorStarted(ref))
+    if cell.settings.name is not None:
+        node.main_node.call(node.names.hand_over, cell)
+    start._finish(ref)
 
 
 @calls_actor_code
@@ -257,17 +114,118 @@ def _stop(cell: Cell) -> Any:
     return cell.actor.on_stop(cell.life.reason)
 
 
-def _recover(cell: Cell, error: BaseException) -> None:
-    """The runtime's own code has raised, or a Ctrl-C has landed in it."""
-    if cell.request is not None:
-        cell.add_pending(cell.request)
-        cell.request = None
-    first = cell.cleanup_failure is None
+# The beginning and the end of a turn.
+
+
+def turn_began(cell: Cell) -> None:
+    handler, node, timeout = cell.turn, cell.node, cell.settings.turn_timeout
+    assert handler is not None
+    if handler.carries:
+        handler.set_carried()
+    if timeout is not None and handler is not _START:
+        if node.leases is not None:
+            node.leases.begin_turn(cell, timeout, _outlasted(handler, timeout))
+        node.turn_alarms[cell] = node.deadlines.after(timeout, partial(_turn_too_slow, cell))
+
+
+def turn_ended(
+    cell: Cell, request: Request | None, result: object, error: BaseException | None
+) -> bool:
+    handler = cell.turn
+    assert handler is not None
+    node = cell.node
+    if error is not None or node.turn_alarms or node.cancellers:
+        _stop_clocks(cell, failed=error is not None)
+    if node.leases is not None:
+        node.leases.end_turn(cell)
+    if handler.carries:
+        handler.reset_carried()
+    if cell.life.force:
+        if error is not None and not isinstance(error, CancelledError):
+            signals.panic(cell, error, f"{handler.name}()")
+    elif error is None:
+        if handler is _START:
+            started(cell)
+        return True
+    elif isinstance(error, handler.raises):
+        if request is None or not request._fail(error):
+            log.warning(
+                "%s raised %s in %s(), with no caller to tell", str(cell), show(error), handler.name
+            )
+        return False
+    elif handler is _START and isinstance(error, StartAborted):
+        cause = Cause("ended with {}", error.reason, earlier=error._cause_chain)
+        signals.interrupt(cell, error.reason, cause)
+    else:
+        signals.panic(cell, error, f"{handler.name if cell.actor is not None else '__init__'}()")
+    if request is not None:
+        cell.add_pending(request)
+    return False
+
+
+def _stop_clocks(cell: Cell, *, failed: bool) -> None:
+    node = cell.node
+    if alarm := node.turn_alarms.pop(cell, None):
+        alarms.cancel(alarm)
+        if node.deadlines.now() > alarm[0]:
+            _turn_too_slow(cell)  # it kept the loop, so the alarm could not ring
+    if canceller := node.cancellers.pop(cell, None):
+        canceller.stop()
+    elif failed and cell.runner is not None:
+        while cell.runner.task.cancelling():
+            cell.runner.task.uncancel()  # or a TaskGroup in on_stop would think itself cancelled
+
+
+def _turn_too_slow(cell: Cell) -> None:
+    assert cell.turn is not None and cell.settings.turn_timeout is not None
+    signals.kill(cell, _outlasted(cell.turn, cell.settings.turn_timeout))
+
+
+def _outlasted(handler: Handler, timeout: float) -> Cause:
+    option = "start_timeout" if handler is _START else "turn_timeout"
+    return Cause("{}() outlasted its {} of {}", handler.name, option, seconds(timeout))
+
+
+# Cancellation, and faults.
+
+
+def cancel_turn(cell: Cell, why: Cause) -> None:
+    """The actor has been killed or interrupted. A turn that is running has a grace to end in."""
+    node, runner = cell.node, cell.runner
+    if runner is not None and runner.coroutine is not None:
+        node.cancellers[cell] = Canceller(cell, runner.task, partial(_abandon, cell, runner))
+    if node.leases is not None and cell.busy:
+        node.leases.begin_turn(cell, 0, Cause("it went on after it was cancelled", earlier=why))
+
+
+def _abandon(cell: Cell, runner: Runner) -> None:
+    """The turn has outlasted the grace. The exit goes on without it, but cannot settle (X4)."""
+    assert cell.turn is not None
+    cleanup = cell.need_cleanup()
+    cleanup.running.add(runner)
+    cleanup.report_stuck(runner, f"{cell.turn.name}()", coroutine_stack(runner.coroutine))
+    runner.task.add_done_callback(lambda _: cleanup.gone(runner), context=cell.node.context)
+    cell.abandon_turn()
+    exits.die(cell)
+    cell.wake()
+
+
+def task_interrupted(cell: Cell, error: CancelledError) -> None:
+    """Between turns, a cancellation that is not the runtime's or a teardown's is a panic (X2)."""
+    cell.node.root.notice_teardown()
+    runner = cell.runner
+    if runner is not None and runner.coroutine is None and not cell.life.force:
+        runner.task.uncancel()
+        signals.panic(cell, error, "its idle task")
+
+
+def crashed(cell: Cell, error: BaseException) -> None:
+    is_first = cell.cleanup_failure is None  # or else the exit itself is what keeps failing
     signals.crash(cell, error)
-    if first:
-        cell.node.scheduler.enqueue(cell)
+    if is_first:
+        cell.wake()
     if isinstance(error, KeyboardInterrupt):
-        cell.node.loop.call_soon(partial(_raise, error))
+        cell.node.loop.call_soon(_raise, error)
 
 
 def _raise(error: BaseException) -> None:
@@ -277,5 +235,3 @@ def _raise(error: BaseException) -> None:
 _set_attribute = object.__setattr__  # the class may be frozen
 _START = Handler("on_start", _start)
 _STOP = Handler("on_stop", _stop)
-_NEEDS_TASK = cast(Turn, object())
-DATA = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})

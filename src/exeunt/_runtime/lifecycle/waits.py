@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from exeunt._rules.lifecycle import EXITING, PUBLISHED, RUNNING, SETTLED, Phase
 from exeunt._rules.reasons import NORMAL
-from exeunt._runtime.base import alarms, causes
+from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause
 from exeunt._runtime.base.errors import ActorStuck, StartError
-from exeunt._runtime.lifecycle import signals
-from exeunt._runtime.messaging.reply import LOOK_EVERY, Failed, Reply
+from exeunt._runtime.base.interrupts import calls_actor_code
+from exeunt._runtime.kernel import BaseCell, BaseReply, Failed
+from exeunt._runtime.lifecycle import explanations, signals
+from exeunt._runtime.messaging.reply import LOOK_EVERY, Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
@@ -65,19 +67,18 @@ class SpawnReply(Reply[Any]):
 class StartReply(SpawnReply):
     """The reply to a spawn."""
 
-    __slots__ = ("cell", "spec")
+    __slots__ = ("awaiting_name", "cell", "spec")
 
     def __init__(self, cell: Cell, spec: Spec[Any]) -> None:
-        # Reply.__init__, in line, as in Request.
-        self._node, self._outcome, self._waiters = cell.node, [], []
-        self._drivers = self._alarm = None
+        BaseReply.__init__(self, cell.node)
+        self.awaiting_name = spec._settings.name is not None  # it may not start without
         self._takers = 0
         self.cell = cell
         self.spec: Spec[Any] | None = spec  # until the instance is made
 
     def fail(self) -> None:
         """The actor ended while it was starting, and has now settled or is stuck."""
-        cell, cause_chain = self.cell, causes.cause_chain(self.cell)
+        cell, cause_chain = self.cell, explanations.cause_chain(self.cell)
         if cell.stuck or cell.life.reason is None:
             self._fail(stuck_error(cell))
         else:
@@ -87,15 +88,16 @@ class StartReply(SpawnReply):
     def _subject(self) -> str:
         return f"the start of {self.cell}"
 
+    @calls_actor_code
     def _hasten(self) -> bool:
         if self.spec is not None:
-            self._node.scheduler.run_now(self.cell)
+            self._node.run_now(self.cell, self)
         return True
 
     def _source(self) -> Cell:
         return self.cell
 
-    def _blocker(self, waiter: Cell) -> Cell:
+    def _blocker(self, waiter: BaseCell) -> Cell:
         return self.cell
 
 
@@ -108,8 +110,7 @@ class ExitWait(Reply[Any]):
     __slots__ = ("_cell", "_patient", "_until")
 
     def __init__(self, cell: Cell, until: Phase) -> None:
-        self._node, self._outcome, self._waiters = cell.node, [], []
-        self._drivers = self._alarm = None
+        BaseReply.__init__(self, cell.node)
         self._cell = cell
         self._until = until
 
@@ -121,15 +122,15 @@ class ExitWait(Reply[Any]):
         if life.phase >= self._until:
             self._finish(life.reason)
 
+    @calls_actor_code
     def _hasten(self) -> bool:
         cell = self._cell
-        phase, mailbox = cell.life.phase, cell.mailbox
+        phase = cell.life.phase
         if phase >= PUBLISHED:
             self._look()
-            return self._node.scheduler.has_time()
-        only_a_marker = mailbox is not None and len(mailbox) == 1 and mailbox[0][0].invoke
-        if phase is EXITING or (phase is RUNNING and only_a_marker):
-            self._node.scheduler.run_now(cell)
+            return self._node.has_time()
+        if phase is EXITING or (phase is RUNNING and _has_only_a_marker(cell)):
+            self._node.run_now(cell, self)
             self._look()
         return True
 
@@ -152,12 +153,12 @@ class ExitWait(Reply[Any]):
     def _source(self) -> Cell:
         return self._cell
 
-    def _blocker(self, waiter: Cell) -> Cell | None:
+    def _blocker(self, waiter: BaseCell) -> Cell | None:
         return self._cell
 
     def _look_from_afar(self) -> float:
         # A warden tells the watchers itself, and gives those who ask again their grace.
-        return LOOK_EVERY if self._node.watchdog else super()._look_from_afar()
+        return LOOK_EVERY if self._cell.node.watchdog else super()._look_from_afar()
 
     def _wait_a_grace(self) -> None:
         """Whoever asks again about a stuck actor may just have freed it."""
@@ -187,8 +188,13 @@ class SettledWait(ExitWait):
         if self._cell.life.phase is SETTLED or self._cell.stuck:
             self._finish(not self._cell.stuck)
 
-    def _blocker(self, waiter: Cell) -> None:
+    def _blocker(self, waiter: BaseCell) -> None:
         return None  # it ends with the kill, so it is no deadlock
+
+
+def _has_only_a_marker(cell: Cell) -> bool:
+    message = cell.next_message()
+    return message is not None and message[0].invoke is not None and cell.backlog_size() == 1
 
 
 def stuck_error(cell: Cell) -> ActorStuck:
@@ -213,7 +219,7 @@ def culprits(cells: list[Cell]) -> list[Cell]:
 def describe_stuck(cells: list[Cell]) -> str:
     return "; ".join(
         f"{cell} is stuck in {', '.join(cell.cleanup.overdue.values())} "
-        f"({causes.cause_chain(cell) or cell.node.blocked})"
+        f"({explanations.cause_chain(cell) or cell.node.blocked})"
         for cell in cells
         if cell.cleanup is not None
     )

@@ -2,35 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from exeunt._rules.reasons import ExitReason
 from exeunt._runtime.base.causes import Cause, log
 from exeunt._runtime.base.errors import ActorStopped, ActorStuck
 from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle.placement import Packer, Parcel
 
 if TYPE_CHECKING:
-    from exeunt._runtime.lifecycle.cell import Cell
-    from exeunt._runtime.lifecycle.node import Node
-    from exeunt._runtime.lifecycle.ref import Target
-    from exeunt._runtime.messaging.handlers import Handler, Message
+    from exeunt._runtime.kernel import BaseCell, Handler
+    from exeunt._runtime.messaging.handlers import Message
     from exeunt._runtime.messaging.mailbox import Limit
+    from exeunt._runtime.messaging.node import MessageNode
     from exeunt._runtime.messaging.requests import Request
 
+# Readies a message for another process, and raises if it cannot make the trip.
+Packer: TypeAlias = "Callable[[Message], Message]"
 Why = Literal["dead", "full", "dropped"]
 
 _NEAR_THE_FRONT = 64
 
 
+class Target(Protocol):
+    """Where messages can go: an actor, or a name that actors hold in turn."""
+
+    @property
+    def node(self) -> MessageNode: ...
+    @property
+    def key(self) -> tuple[str, object]: ...
+    @property
+    def handlers(self) -> dict[str, Handler]: ...
+    @property
+    def packer(self) -> Packer | None: ...
+    @property
+    def class_name(self) -> str: ...
+    def find(self, method: object) -> Handler: ...
+    def resolve(self) -> BaseCell | None: ...
+    def activity(self) -> str: ...
+    def limit(self) -> Limit | None: ...
+    def is_open(self) -> bool: ...
+    def admit(self, message: Message, promised: bool = False) -> bool:
+        """Take a message, on the node's thread. A `promised` tell has been told `True` already."""
+
+    def discard(self, message: Message, why: Why) -> None: ...
+
+
+class Parcel:
+    """Takes the place of a message's arguments while they are packed."""
+
+    __slots__ = ()
+
+    def open(self, main_node: Any, message: Message) -> Message:
+        """The message as it was sent."""
+        raise NotImplementedError
+
+
 class Tracer(Protocol):
     """Set only beside a propagated variable, so a system without one pays nothing for it."""
 
-    def attach(self, main_node: Node) -> None: ...
+    def attach(self, main_node: Any) -> None: ...
 
     def carry(self, target: Target, handler: Handler, request: Request) -> Handler:
         """A request is being sent. Returns its handler, with what that carries."""
@@ -61,14 +96,14 @@ def deliver(target: Target, message: Message) -> bool:
             if packer is None:
                 request.start_clock()
             else:
-                node.scheduler.clock_later(request)
+                node.start_clock_later(request)
         return admitted
     if request is not None and request.timeout is not None:
         request.expires = monotonic() + request.timeout
     return _post(target, message, False)
 
 
-def pass_on(cell: Cell, message: Message, promised: bool) -> bool:
+def pass_on(cell: Target, message: Message, promised: bool) -> bool:
     """Offer `cell` a message that a pool, an address or a channel has had."""
     if cell.packer is not None:
         if (packed := _converted(cell, message, cell.packer)) is None:
@@ -81,12 +116,12 @@ def pass_on(cell: Cell, message: Message, promised: bool) -> bool:
     return _post(cell, message, promised)
 
 
-def unpacked(cell: Cell, message: Message) -> Message | None:
+def unpacked(cell: Target, message: Message) -> Message | None:
     parcel: Any = message[1]
     return _converted(cell, message, partial(parcel.open, cell.node.main_node))
 
 
-def _converted(cell: Cell, message: Message, convert: Packer) -> Message | None:
+def _converted(cell: Target, message: Message, convert: Packer) -> Message | None:
     """Pack or unpack a message whose sender has moved on. A failure hurts no actor."""
     try:
         return convert(message)
@@ -172,6 +207,18 @@ def fail(request: Request, reason: ExitReason, cause_chain: Cause | None) -> Non
     )
     request.withdraw = None
     request._fail(error._because(cause_chain))
+
+
+def requests_in_transit(node: MessageNode) -> list[Request]:
+    """Those that wait in the node's inbox. Safe on any thread."""
+    requests = (request_of(function, args) for function, args in list(node.inbox))
+    return [request for request in requests if request is not None]
+
+
+def request_of(function: object, args: tuple[Any, ...]) -> Request | None:
+    """The request that this entry of an inbox delivers, if it is one that does."""
+    request: Request | None = args[1][3] if function is _arrive else None
+    return request
 
 
 def _arrive(target: Target, message: Message, reserved: Limit | None) -> None:

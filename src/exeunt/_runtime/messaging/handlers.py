@@ -1,83 +1,25 @@
-"""What a message is, and which messages an actor's class takes."""
+"""Which messages an actor's class takes."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from exeunt._runtime.kernel import Handler
 
 if TYPE_CHECKING:
     from exeunt._runtime.messaging.requests import Request
 
 HOOKS = ("on_start", "on_stop", "on_exit_signal", "on_down")
-RAISES = "_exeunt_raises"
 
 Message: TypeAlias = "tuple[Handler, tuple[Any, ...], dict[str, Any] | None, Request | None]"
-
-
-class Handler:
-    """How to run one kind of turn.
-
-    An *ordinary* message, from `tell`, `ask` or `send`, calls the actor's method `name`. The
-    runtime's own have a function to `invoke`; they take no room, and are never dead letters.
-    """
-
-    __slots__ = ("carried", "invoke", "is_async", "name", "quick", "raises", "tokens")
-
-    def __init__(
-        self,
-        name: str,
-        invoke: Callable[..., object] | None = None,
-        is_async: bool = False,
-        raises: tuple[type[Exception], ...] = (),
-    ) -> None:
-        self.name = name
-        self.invoke = invoke
-        # A hint that saves a detour. Whatever returns a coroutine is run as an async turn.
-        self.is_async = is_async
-        self.raises = raises
-        self.quick = invoke is None and not is_async
-        self.carried: Iterable[tuple[ContextVar[Any], object]] = ()
-        self.tokens: Iterable[Token[Any]] = ()
-
-    @classmethod
-    def like(cls, method: object, name: str, invoke: Callable[..., object] | None) -> Handler:
-        return cls(name, invoke, inspect.iscoroutinefunction(method), getattr(method, RAISES, ()))
-
-    def carrying(self, variables: Iterable[ContextVar[Any]]) -> Handler:
-        """This handler, for one message that takes the sender's values of `variables` along."""
-        missing = object()
-        pairs = [(v, value) for v in variables if (value := v.get(missing)) is not missing]
-        return self.with_values(pairs)
-
-    def repeating(self, variables: Iterable[ContextVar[Any]]) -> Handler:
-        """`carrying`, for one of an endless series of turns. A tracer treats those differently."""
-        return self.carrying([getattr(v, "for_repeats", v) for v in variables])
-
-    def with_values(self, carried: Iterable[tuple[ContextVar[Any], object]]) -> Handler:
-        if not carried:
-            return self
-        handler = Handler(self.name, self.invoke, self.is_async, self.raises)
-        handler.carried = carried
-        handler.quick = False
-        return handler
-
-    def set_carried(self) -> None:
-        self.tokens = [variable.set(value) for variable, value in self.carried]
-
-    def reset_carried(self) -> None:
-        tokens, self.tokens = self.tokens, ()
-        for token in tokens:
-            token.var.reset(token)
-
 
 # Follows a pool's message into its worker. When it is answered, that message's turn is over.
 FENCE = Handler("", lambda: None)
 
 
 class HandlerTable:
-    """What has been learnt about one actor class."""
+    """The handlers of one actor class, each looked up when it is first sent."""
 
     __slots__ = ("_names", "async_hooks", "cls", "good_calls", "handlers")
 

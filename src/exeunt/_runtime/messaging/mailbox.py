@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from exeunt._runtime.lifecycle.spec import Overflow
     from exeunt._runtime.messaging.delivery import Why
     from exeunt._runtime.messaging.handlers import Message
+
+Overflow = Literal["refuse", "drop_oldest"]
 
 
 class Limit:

@@ -12,14 +12,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from exeunt._runtime.base.errors import ActorStuck, Deadlock
-from exeunt._runtime.base.interrupts import waits_for_actor_code
+from exeunt._runtime.base.interrupts import calls_actor_code, waits_for_actor_code
 from exeunt._runtime.base.text import printable, thread_stack
-from exeunt._runtime.current import CURRENT
+from exeunt._runtime.kernel import CURRENT, BaseCell, BaseReply, Failed
 
 if TYPE_CHECKING:
-    from exeunt._runtime.base.alarms import Alarm
-    from exeunt._runtime.lifecycle.cell import Cell
-    from exeunt._runtime.lifecycle.node import Node
+    from exeunt._runtime.messaging.node import MessageNode
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -29,47 +27,29 @@ Waiter: TypeAlias = "Future[None] | Callable[[], object]"
 # How often a waiter on another thread looks whether the node's thread is still able to answer.
 LOOK_EVERY = 0.2
 
-_MOMENT = 0.0005
-_SKIPS_AFTER_A_MISS = 100
+# How long a thread is given to answer before anything is done about waiting longer.
+MOMENT = 0.0005
 
 
-class Later:
-    """A handler's result that stands for an answer still to come."""
+class Observer:
+    """Hears of an answer as a waiter does, but does not keep a request from being given up."""
 
     __slots__ = ()
 
-    _holds_turn = False  # if true, returning it from a plain handler is awaiting it
+    def __call__(self) -> None:
+        raise NotImplementedError
 
 
-class Failed:
-    """An outcome that is raised, not returned."""
-
-    __slots__ = ("error",)
-
-    def __init__(self, error: BaseException) -> None:
-        if isinstance(error, StopIteration):
-            # Raised from a coroutine, it would read as a result.
-            cause, error = error, RuntimeError("The handler raised StopIteration")
-            error.__cause__ = cause
-        self.error = error
-
-
-class Reply(Later, Coroutine[Any, Any, R_co]):
+class Reply(BaseReply, Coroutine[Any, Any, R_co]):
     """The answer to something that has already begun.
 
     Await it from any event loop, block on `result()` from a thread, or ignore it. Giving up on it
     never cancels the actor.
     """
 
-    __slots__ = ("_alarm", "_drivers", "_node", "_outcome", "_waiters")
+    __slots__ = ()
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        # Any thread may append, and the first entry counts: one answer, without a lock (R1).
-        self._outcome: list[Any] = []
-        self._waiters: list[Waiter] = []
-        self._drivers: dict[object, Generator[Any, None, R_co]] | None = None
-        self._alarm: Alarm | None = None  # a deadline, which ends with the answer
+    _node: MessageNode
 
     def result(self) -> R_co:
         """Block until the answer is there. On the loop that must produce it, raise `Deadlock`."""
@@ -119,6 +99,9 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         """A waiter on the node's thread is about to suspend. Returns whether it may do without."""
         return True
 
+    def _wait_briefly(self) -> None:
+        """A waiter on another thread is about to suspend."""
+
     def _attend(self) -> None:
         """Someone has begun to wait. Safe on any thread."""
 
@@ -131,11 +114,11 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
     def _deadlocked(self, error: Deadlock) -> None:
         """A waiter is about to get `error` instead of the answer."""
 
-    def _source(self) -> Cell | None:
+    def _source(self) -> BaseCell | None:
         """The actor that the answer must come from."""
         return None
 
-    def _blocker(self, waiter: Cell) -> Cell | None:
+    def _blocker(self, waiter: BaseCell) -> BaseCell | None:
         """The actor whose running turn must end before there can be an answer."""
         return None
 
@@ -148,36 +131,17 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
             self._fail(ActorStuck(message))
         return LOOK_EVERY
 
-    # Answering. Safe on any thread.
+    def _accept(self, cell: Any, request: Any) -> None:
+        """Forward the answer, through the inbox so that a long chain does not recurse."""
+        node = cell.node
+        waiter = partial(node.post, lambda: request._finish(self._outcome[0]))
+        request.withdraw = partial(node.post, self._leave, waiter)
+        self._join(waiter)
+        if request._outcome:
+            request._withdrawn()
 
-    def _finish(self, outcome: object) -> bool:
-        """Answer, unless it has been done."""
-        outcomes = self._outcome
-        if outcomes:
-            return False
-        outcomes.append(outcome)
-        if self._alarm is not None or self._waiters:
-            self._notify()
-        return outcomes[0] is outcome
-
-    def _fail(self, error: BaseException) -> bool:
-        return self._finish(Failed(error))
-
-    def _notify(self) -> None:
-        if self._alarm is not None:
-            self._alarm[2] = None
-        waiters = self._waiters
-        while waiters:
-            try:
-                waiter = waiters.pop(0)  # whoever takes a waiter wakes it, so it is woken once
-            except IndexError:
-                return
-            if not isinstance(waiter, Future):
-                waiter()
-            elif self._node.thread != get_ident():
-                _wake(waiter, self._node.thread, self._node)
-            elif not waiter.done():
-                waiter.set_result(None)
+    def _wake_from_afar(self, waiter: Future[None]) -> None:
+        _wake(waiter, self._node.thread, self._node)
 
     # Waiting.
 
@@ -194,8 +158,8 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
             return
         if not self._outcome:
             with suppress(ValueError):
-                self._waiters.remove(waiter)  # type: ignore[arg-type]
-            if not self._waiters:
+                self._waiters.remove(waiter)
+            if all(isinstance(other, Observer) for other in list(self._waiters)):
                 self._give_up()
         self._forsaken(waited=waiter is not None)
 
@@ -207,37 +171,20 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         waiter = answered.release
         try:
             self._join(waiter)
-            patience = _MOMENT
+            patience = MOMENT
             while not answered.acquire(True, patience):
                 patience = self._look_from_afar()
         except BaseException:
             self._leave(waiter)
             raise
 
-    def _linger(self) -> None:
-        """On the hub: a thread that answers at once does so sooner than a loop can sleep and wake.
-
-        One that did not is spared this for a while.
-        """
-        node = self._node
-        if node.main_node.thread != get_ident():
-            return
-        if node.misses:
-            node.misses -= 1
-        elif node.main_node.scheduler.has_time():
-            answered = Lock()
-            answered.acquire()
-            self._waiters.append(waiter := answered.release)
-            if not self._outcome and not answered.acquire(True, _MOMENT):
-                node.misses = _SKIPS_AFTER_A_MISS
-                with suppress(ValueError):
-                    self._waiters.remove(waiter)
-
     def _wait(self) -> Generator[Any, None, R_co]:
         outcomes, node, thread = self._outcome, self._node, get_ident()
         here = node.thread == thread
+        if not (here or outcomes):
+            self._wait_briefly()
         # A loop over replies that are all ready would otherwise keep the event loop for good.
-        go_on = not here or (node.scheduler.has_time() if outcomes else self._hasten())
+        go_on = not here or (node.has_time() if outcomes else self._hasten())
         cell = CURRENT.get()
         # An answer from another node must not overtake what that node had sent before it (S7).
         home = None if here else _home(cell, node)
@@ -254,7 +201,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
                 self._deadlocked(error)
                 raise error
             else:
-                runner.waiting_on = self
+                runner.wait_on(self)
             try:
                 self._waiters.append(waiter)
                 self._attend()
@@ -270,7 +217,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
                 raise
             finally:
                 if runner is not None:
-                    runner.waiting_on = None
+                    runner.wait_on(None)
         elif not go_on or type(outcomes[0]) is Failed or (cell is not None and cell.life.force):
             try:
                 yield  # this also lets in the cancellation of a waiter that has just been killed
@@ -288,6 +235,7 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         if not future.done():
             future.get_loop().call_later(self._look_from_afar(), self._keep_looking, future)
 
+    @calls_actor_code  # by way of the kernel, which may run the turn on the spot
     def _drive(self, error: BaseException | None) -> Any:
         """Step `__await__` for the running task. Unlike a coroutine, a reply may have several."""
         if self._drivers is None:
@@ -306,13 +254,13 @@ class Reply(Later, Coroutine[Any, Any, R_co]):
         return awaited
 
 
-def _home(cell: Cell | None, other: Node) -> Node | None:
+def _home(cell: Any, other: MessageNode) -> MessageNode | None:
     """The node whose thread this is."""
-    node = other.main_node if cell is None else cell.node
+    node: MessageNode = other.main_node if cell is None else cell.node
     return node if node.thread == get_ident() else None
 
 
-def _wake(future: Future[None], thread: int, home: Node | None) -> None:
+def _wake(future: Future[None], thread: int, home: MessageNode | None) -> None:
     if home is not None:
         home.post(_wake, future, thread, None)  # a closed node runs this on any thread
     elif thread == get_ident():
@@ -327,10 +275,10 @@ def _resolve(future: Future[None]) -> None:
         future.set_result(None)
 
 
-def _find_cycle(waiter: Cell, reply: Reply[Any] | None) -> str | None:
+def _find_cycle(waiter: BaseCell, reply: Reply[Any] | None) -> str | None:
     """Follow the turns that wait on each other, and describe them if they lead back here (R2)."""
-    waits: dict[Cell, Reply[Any]] = {}
-    cell: Cell | None = waiter
+    waits: dict[BaseCell, Reply[Any]] = {}
+    cell: BaseCell | None = waiter
     while cell is not None and cell not in waits:
         if reply is None or reply._outcome or cell.life.force or reply._node.thread != get_ident():
             return None

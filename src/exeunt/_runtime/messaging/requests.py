@@ -3,85 +3,39 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from threading import get_ident
+from threading import Lock, get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
 
 from exeunt._runtime.base.errors import AskTimeout, Deadlock
+from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import seconds, show
-from exeunt._runtime.current import CURRENT
-from exeunt._runtime.messaging.reply import Failed, Later, Reply
+from exeunt._runtime.kernel import DEFERRED, QUEUED, BaseCell, BaseRequest, Failed, Handler, Later
+from exeunt._runtime.messaging.reply import MOMENT, Reply
 
 if TYPE_CHECKING:
-    from exeunt._runtime.lifecycle.cell import Cell
-    from exeunt._runtime.lifecycle.node import Node
-    from exeunt._runtime.lifecycle.ref import Target
-    from exeunt._runtime.messaging.handlers import Handler
-    from exeunt._runtime.scheduler import Scheduler
+    from exeunt._runtime.messaging.delivery import Target
+    from exeunt._runtime.messaging.node import MessageNode
 
 R = TypeVar("R")
 
-QUEUED, BEGUN, DEFERRED = range(3)
+_SKIPS_AFTER_A_SLOW_ANSWER = 100
 
 
-class Request(Reply[Any]):
-    """The reply to an `ask`, or to a `send`, which is answered as soon as it is admitted."""
+class Request(BaseRequest, Reply[Any]):
+    """Adds the deadline, and what follows when the caller gives up."""
 
-    __slots__ = (
-        "caller",
-        "expires",
-        "is_send",
-        "name",
-        "stage",
-        "target",
-        "timeout",
-        "withdraw",
-    )
+    __slots__ = ()
 
-    def __init__(self, target: Target, name: str, timeout: float | None, is_send: bool) -> None:
-        # Reply.__init__, in line: this is the hottest constructor.
-        self._node: Node = target.node
-        self._outcome = []
-        self._waiters = []
-        self._drivers = None
-        self.target = target
-        self.name = name
-        self.timeout = timeout
-        self.is_send = is_send
-        self.caller = CURRENT.get()
-        self.stage = QUEUED
-        self._alarm = None
-        self.expires: float | None = None  # by the real clock, for a caller on another thread
-        self.withdraw: Callable[[], object] | None = None  # tells its keeper that the caller left
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        cell: Any = self.target
-        if self._outcome:
-            pass
-        elif cell.fast_thread == get_ident() and cell.queued and not cell.busy:
-            mailbox = cell.mailbox
-            if mailbox is not None and len(mailbox) == 1:
-                message = mailbox[0]
-                if message[3] is self and message[0].quick:
-                    scheduler: Scheduler = cell.node.scheduler
-                    return scheduler.answer_now(cell, self)
-        elif self._node.main_node is not self._node:
-            self._linger()
-        return self._wait()
+    _node: MessageNode
+    target: Target
 
     def start_clock(self) -> None:
         if self.timeout is not None and self._alarm is None and not self._outcome:
             self._alarm = self._node.alarms.after(self.timeout, self.expire)
-
-    def put_off(self, cell: Cell, result: Later) -> None:
-        """The handler has returned something that will answer later."""
-        self.stage = DEFERRED
-        if isinstance(result, Deferred):
-            result._accept(cell, self)
-        elif isinstance(result, Reply):
-            self._forward(result)
 
     def expire(self) -> None:
         timeout = seconds(self.timeout or 0)
@@ -100,15 +54,6 @@ class Request(Reply[Any]):
             error.may_have_run = self.stage != QUEUED
             self.target.node.call(self._withdrawn)
 
-    def _forward(self, inner: Reply[Any]) -> None:
-        # Through the inbox, so that a long chain of forwards does not recurse.
-        node = self.target.node
-        waiter = partial(node.post, lambda: self._finish(inner._outcome[0]))
-        self.withdraw = partial(node.post, inner._leave, waiter)
-        inner._join(waiter)
-        if self._outcome:
-            self._withdrawn()
-
     def _withdrawn(self) -> None:
         withdraw, self.withdraw = self.withdraw, None
         if withdraw is not None:
@@ -117,12 +62,33 @@ class Request(Reply[Any]):
     def _subject(self) -> str:
         return f"{self.target}.{self.name}()"
 
+    @calls_actor_code
     def _hasten(self) -> bool:
         cell: Any = self.target
-        mailbox = cell.mailbox if cell.node is self._node else None
-        if mailbox and not cell.busy and len(mailbox) == 1 and mailbox[0][3] is self:
-            self._node.scheduler.run_now(cell)
+        if cell.node is self._node and isinstance(cell, BaseCell) and not cell.busy:
+            message = cell.next_message()
+            if message is not None and message[3] is self:
+                self._node.run_now(cell, self)
         return True
+
+    def _wait_briefly(self) -> None:
+        """Block the main node's loop for up to 0.5 ms, which is faster than a wake-up.
+
+        After a thread has been slower than that, the next hundred requests to it do not try.
+        """
+        node = self._node
+        if node.main_node.thread != get_ident():
+            return
+        if node.slow_answers:
+            node.slow_answers -= 1
+        elif node.main_node.has_time():
+            answered = Lock()
+            answered.acquire()
+            self._waiters.append(waiter := answered.release)
+            if not self._outcome and not answered.acquire(True, MOMENT):
+                node.slow_answers = _SKIPS_AFTER_A_SLOW_ANSWER
+                with suppress(ValueError):
+                    self._waiters.remove(waiter)
 
     def _give_up(self) -> None:
         if self._fail(asyncio.CancelledError(f"{self._subject()} was given up on")):
@@ -132,10 +98,10 @@ class Request(Reply[Any]):
         if self._fail(error):
             self.target.node.call(self._withdrawn)
 
-    def _source(self) -> Cell | None:
+    def _source(self) -> BaseCell | None:
         return self.target.resolve()
 
-    def _blocker(self, waiter: Cell) -> Cell | None:
+    def _blocker(self, waiter: BaseCell) -> BaseCell | None:
         return None if self.stage == DEFERRED else self.target.resolve()
 
     def _look_from_afar(self) -> float:
@@ -157,11 +123,11 @@ class Deferred(Later, Generic[R]):
 
     __slots__ = ("_callbacks", "_cell", "_left", "_origin", "_outcome", "_prepare", "_requests")
 
-    def __init__(self, cell: Cell, prepare: Callable[[Callable[[], object]], Handler]) -> None:
+    def __init__(self, cell: BaseCell, prepare: Callable[[Callable[[], object]], Handler]) -> None:
         self._cell = cell
         self._prepare = prepare
         self._origin = cell.request  # who will be waiting, once the handler has returned this
-        self._requests: dict[Request, Cell] = {}
+        self._requests: dict[Request, BaseCell] = {}
         self._outcome: list[object] = []
         self._callbacks: list[Handler] = []
         self._left = False
@@ -198,7 +164,7 @@ class Deferred(Later, Generic[R]):
                 self._forget(request, cell)
         return delivered
 
-    def _accept(self, cell: Cell, request: Request) -> None:
+    def _accept(self, cell: BaseCell, request: Request) -> None:
         self._origin = None
         self._left = False
         self._requests[request] = cell
@@ -209,13 +175,13 @@ class Deferred(Later, Generic[R]):
         elif request._outcome:
             request._withdrawn()
 
-    def _forget(self, request: Request, cell: Cell) -> None:
+    def _forget(self, request: Request, cell: BaseCell) -> None:
         request.withdraw = None
         self._requests.pop(request, None)
         if (pending := cell.pending) is not None:
             pending.pop(request, None)
 
-    def _withdraw(self, request: Request, cell: Cell) -> None:
+    def _withdraw(self, request: Request, cell: BaseCell) -> None:
         self._forget(request, cell)
         if not self._requests and not self._outcome:
             self._left = True

@@ -12,8 +12,8 @@ from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import log
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import show
-from exeunt._runtime.lifecycle import signals
-from exeunt._runtime.messaging.handlers import Handler
+from exeunt._runtime.kernel import Handler
+from exeunt._runtime.lifecycle import explanations, signals
 from exeunt._runtime.messaging.requests import Request
 from exeunt._runtime.owned.tasks import OwnedTask
 from exeunt._runtime.owned.threads import OwnedThread
@@ -38,7 +38,7 @@ class Job(Generic[T_co]):
         self._then = then and then.carrying(cell.node.propagate)
         self._done = False
         self._owned = OwnedTask(cell, work, what, self._ended)
-        cell.need_cleanup().jobs[self._owned] = None
+        cell.need_cleanup().at_exit[self._owned] = self._owned.insist
 
     def result(self) -> T_co:
         """What the job returned, or else raise what it raised: `CancelledError` if cancelled."""
@@ -63,12 +63,12 @@ class Job(Generic[T_co]):
     def _ended(self, owned: OwnedTask) -> None:
         cell, failure = self._cell, owned.failure
         then, self._then, self._done = self._then, None, True
-        jobs = cell.need_cleanup().jobs
+        jobs = cell.need_cleanup().at_exit
         cut_short = owned not in jobs
         jobs.pop(owned, None)
         if cut_short or (then is not None and cell.life.phase > RUNNING):
             if failure is not None:
-                causes.record_cleanup_failure(cell, causes.capture(failure), owned.what)
+                explanations.record_cleanup_failure(cell, causes.capture(failure), owned.what)
             elif owned.error is not None:
                 owned.error = asyncio.CancelledError()  # without the frames that hold the actor
         elif then is not None:

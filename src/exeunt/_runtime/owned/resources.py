@@ -14,7 +14,7 @@ from exeunt._runtime.base import alarms, causes
 from exeunt._runtime.base.errors import ActorStopped
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import seconds
-from exeunt._runtime.lifecycle import signals
+from exeunt._runtime.lifecycle import explanations, signals
 from exeunt._runtime.messaging.reply import Reply
 from exeunt._runtime.owned.tasks import OwnedTask
 
@@ -64,14 +64,16 @@ class _Deadline:
     def ended(self, owned: OwnedTask) -> None:
         alarms.cancel(self._alarm)
         if owned.failure is not None:
-            causes.record_cleanup_failure(self._cell, causes.capture(owned.failure), owned.what)
+            explanations.record_cleanup_failure(
+                self._cell, causes.capture(owned.failure), owned.what
+            )
 
     def _cut_off(self, owned: OwnedTask) -> None:
         cell = self._cell
         error = TimeoutError(
             f"Cancelled after {seconds(cell.grace)}. For more time, raise shutdown_timeout."
         )
-        causes.record_cleanup_failure(cell, causes.capture(error), owned.what)
+        explanations.record_cleanup_failure(cell, causes.capture(error), owned.what)
         owned.insist(fifths_used=4)  # it has had its grace, and gets only a moment to unwind
 
 
@@ -93,7 +95,7 @@ class AsyncResource(Reply[Any]):
         what = f"the keeper of {_name(manager)}"
         self._owned = OwnedTask(cell, self._keep(manager), what, self._ended)
         # While it enters it is like a job, and is cancelled as one.
-        cell.need_cleanup().jobs[self._owned] = None
+        cell.need_cleanup().at_exit[self._owned] = self._owned.insist
 
     @calls_actor_code
     async def _keep(self, manager: AbstractAsyncContextManager[Any]) -> None:
@@ -113,15 +115,15 @@ class AsyncResource(Reply[Any]):
     async def _hold(self, value: object) -> None:
         cleanup = self._cell.need_cleanup()
         self._entered = True
-        cleanup.jobs.pop(self._owned, None)
+        cleanup.at_exit.pop(self._owned, None)
         cleanup.releases.append(self._release)
         self._finish(value)
         try:
             await self._wake.wait()
         except asyncio.CancelledError:
             # A teardown cancels every task at once, but the order of release still holds.
-            self._node.root.notice_teardown()
-            if not self._node.root.torn_down or self._owned.cancelled:
+            self._cell.node.root.notice_teardown()
+            if not self._cell.node.root.torn_down or self._owned.cancelled:
                 raise
             self._owned.task.uncancel()
             await self._wake.wait()
@@ -134,8 +136,8 @@ class AsyncResource(Reply[Any]):
 
     def _ended(self, owned: OwnedTask) -> None:
         cell = self._cell
-        cell.need_cleanup().jobs.pop(owned, None)
-        if self._entered and not self._released and not self._node.root.torn_down:
+        cell.need_cleanup().at_exit.pop(owned, None)
+        if self._entered and not self._released and not self._cell.node.root.torn_down:
             error = owned.error or RuntimeError("The context manager left before its actor did")
             signals.panic_beside(cell, error, owned.what)
         elif self._entered or owned.cancelled:

@@ -1,68 +1,21 @@
-"""Tasks that an actor answers for, and the insistent cancelling of them (X4)."""
+"""Tasks that an actor owns."""
 
 from __future__ import annotations
 
 import asyncio
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import coroutine_stack
 from exeunt._runtime.lifecycle import leases
+from exeunt._runtime.lifecycle.canceller import Canceller
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
-
-_FIFTHS = 5
-_SHORTEST_REPEAT = 0.05  # once it is stuck, there is no point in a hot loop
-
-
-class Canceller:
-    """Cancels a task after each fifth of the grace, and reports when a whole one has gone by."""
-
-    __slots__ = ("_alarm", "_began", "_cell", "_count", "_overdue", "_task")
-
-    def __init__(
-        self,
-        cell: Cell,
-        task: asyncio.Task[Any],
-        overdue: Callable[[], object],
-        *,
-        cancel_now: bool = True,
-        fifths_used: int = 0,
-    ) -> None:
-        self._cell = cell
-        self._task = task
-        self._overdue = overdue
-        self._count = fifths_used
-        self._began = cell.node.deadlines.now() - cell.grace * fifths_used / _FIFTHS
-        # A second cancellation on the heels of the first would cut an honest `finally` short.
-        torn_down = cell.node.root.torn_down and task.cancelling()
-        if cancel_now and not torn_down and task is not cell.node.interrupted:
-            task.cancel()
-        self._wait()
-
-    def stop(self) -> None:
-        alarms.cancel(self._alarm)
-
-    def _wait(self) -> None:
-        node, grace = self._cell.node, self._cell.grace
-        self._count += 1
-        if self._count <= _FIFTHS:
-            delay = self._began + grace * self._count / _FIFTHS - node.deadlines.now()
-        else:
-            delay = max(grace / _FIFTHS, _SHORTEST_REPEAT)
-        # After a blocked loop, the code still gets some time to act on each cancellation.
-        self._alarm = node.deadlines.after(max(delay, grace / _FIFTHS / 2), self._insist)
-
-    def _insist(self) -> None:
-        if self._count == _FIFTHS:
-            self._overdue()
-        self._task.cancel()
-        self._wait()
 
 
 class OwnedTask:
@@ -140,18 +93,17 @@ class OwnedTask:
     def _leased(self, work: Awaitable[Any]) -> Generator[Any, None, Any]:
         """Await `work`. Once its actor is ending, a step that blocks is the warden's business."""
         cell, steps = self._cell, _as_coroutine(work)
+        too_slow = Cause("{} outlasted the grace", self.what)
         thrown: BaseException | None = None
         while True:
-            if lease := (cell.dead or self._canceller is not None) and not cell.leased:
-                leases.begin(cell, 0, Cause("{} outlasted the grace", self.what))
+            is_ending = cell.dead or self._canceller is not None
             try:
-                awaited = steps.send(None) if thrown is None else steps.throw(thrown)
+                with leases.for_cleanup(cell, too_slow) if is_ending else nullcontext():
+                    awaited = steps.send(None) if thrown is None else steps.throw(thrown)
             except StopIteration as returned:
                 return returned.value
             finally:
                 thrown = None
-                if lease:
-                    leases.end(cell)
             try:
                 yield awaited
             except BaseException as error:

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from exeunt._runtime.base import alarms, causes
 from exeunt._runtime.base.causes import log
 from exeunt._runtime.base.text import show, thread_stack
-from exeunt._runtime.messaging.reply import Failed, Reply
+from exeunt._runtime.kernel import Failed
+from exeunt._runtime.lifecycle import explanations
+from exeunt._runtime.messaging.reply import Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
@@ -36,7 +38,7 @@ class OwnedThread:
         )
         self._thread.start()
         cleanup = cell.need_cleanup()
-        cleanup.threads[self] = None
+        cleanup.when_released[self] = self._start_grace
         cleanup.running.add(self)
 
     def submit(self, function: Callable[..., object], *args: object) -> None:
@@ -52,7 +54,7 @@ class OwnedThread:
         """End the thread, once it has made the calls that it was given."""
         self._calls.put(None)
 
-    def start_grace(self) -> None:
+    def _start_grace(self) -> None:
         """The actor has released everything that could have kept this thread waiting."""
         self._alarm = self._cell.node.deadlines.after(self._cell.grace, self._overdue)
 
@@ -72,7 +74,9 @@ class OwnedThread:
         reply._finish(outcome)
         if reply.given_up and isinstance(outcome, Failed) and self._cell.life.reason is not None:
             reply.heeded = True
-            causes.record_cleanup_failure(self._cell, causes.capture(outcome.error), self._what)
+            explanations.record_cleanup_failure(
+                self._cell, causes.capture(outcome.error), self._what
+            )
 
     def _overdue(self) -> None:
         stack = thread_stack(self._thread.ident)
@@ -84,7 +88,7 @@ class OwnedThread:
         self._thread.join()
         alarms.cancel(self._alarm)
         cleanup = self._cell.need_cleanup()
-        del cleanup.threads[self]
+        del cleanup.when_released[self]
         cleanup.gone(self)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, final
 from exeunt._rules.lifecycle import EXITING
 from exeunt._runtime.base import alarms
 from exeunt._runtime.base.interrupts import calls_actor_code
-from exeunt._runtime.messaging.handlers import Handler
+from exeunt._runtime.kernel import Handler
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
@@ -39,14 +39,14 @@ class Timer:
         if cell.life.phase < EXITING:
             self._call = call
             self._alarm = cell.node.alarms.after(delay, self._ring)
-            cell.need_cleanup().timers[self] = None
+            cell.need_cleanup().at_exit[self] = self.cancel
 
     def cancel(self) -> None:
         """After this, the timer's message is never handled, even if it is already queued."""
         self._call = None
         alarms.cancel(self._alarm)
         if (cleanup := self._cell.cleanup) is not None:
-            cleanup.timers.pop(self, None)
+            cleanup.at_exit.pop(self, None)
 
     def _ring(self) -> None:
         self._cell.enqueue((self._handler, (self,), None, None))

@@ -1,0 +1,23 @@
+"""The interpreter's services that the kernel needs on every turn.
+
+The compiled kernel does not call these. `kernel.pxd` gives it the C API's form of each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from sys import exception as handled_exception
+from threading import get_ident as thread_id
+from time import perf_counter as clock
+from typing import Any
+
+__all__ = ["clock", "handled_exception", "send_none", "thread_id"]
+
+
+def send_none(coroutine: Coroutine[Any, Any, Any], returned: list[Any]) -> Any:
+    """Step `coroutine`, and return what it yields. If it ends, append its result to `returned`."""
+    try:
+        return coroutine.send(None)
+    except StopIteration as stop:
+        returned.append(stop.value)
+        return None

@@ -1,0 +1,30 @@
+"""python -m tests.interpreted ARGS...: runs Python on a copy of Exeunt with no compiled kernel.
+
+The copy is first on PYTHONPATH, so workers and other processes that it starts use that too.
+"""
+
+import compileall
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+COMPILED = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
+CHECK = "from exeunt._runtime import IS_COMPILED; assert not IS_COMPILED"
+
+
+def main(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(__file__).parents[1] / "src" / "exeunt"
+        shutil.copytree(package, Path(folder, "exeunt"), ignore=COMPILED)
+        compileall.compile_dir(folder, quiet=1)
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path}
+        subprocess.run([sys.executable, "-c", CHECK], env=environment, check=True)
+        return subprocess.run([sys.executable, *arguments], env=environment).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
