@@ -5,19 +5,17 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import detach
-from exeunt.charts._errors import StepCancelled, StepError, StepFailed, show
+from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope
 from exeunt.charts._shapes import milliseconds
 from exeunt.charts._state import NO_WAITS, Rest, Standing, Wait, Waits
 from exeunt.charts._step import Delay, Event, Invocation, Raise, SendTo, Step
-from exeunt.charts._trace import Outcome, Result, Trace
+from exeunt.charts._trace import Outcome, Result, StepCancelled, StepError, StepFailed, Trace
 from exeunt.charts._tree import Call, Edge, Node
-
-if TYPE_CHECKING:
-    from exeunt.charts._machine import Machine
 
 MOST_MICROSTEPS = 10_000
 
@@ -39,7 +37,7 @@ class Run:
     _waits: Waits | None = None
     _history: dict[Node, Any] | None = None
 
-    def __init__(self, machine: Machine[Any], standing: Standing, event: Event, scope: Scope):
+    def __init__(self, machine: CompiledMachine, standing: Standing, event: Event, scope: Scope):
         self.machine = machine
         self.configuration, context, self.rest = standing
         self.context = detach(context)

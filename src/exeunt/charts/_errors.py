@@ -5,10 +5,6 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from exeunt.charts._trace import Trace
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
@@ -21,20 +17,6 @@ class ChartError(ValueError):
     def __init__(self, message: str, place: str = "") -> None:
         super().__init__(f"{printable(place)}: {message}" if place else message)
         self.place = place
-
-
-class StepError(Exception):
-    """A step has changed nothing. `trace` has what it had done, and `trace.outcome` says why."""
-
-    trace: Trace
-
-
-class StepFailed(StepError):
-    """A callback raised, and its error is the `__cause__`; or the step went past a limit."""
-
-
-class StepCancelled(StepError):
-    """The step's scope was cancelled, or has expired."""
 
 
 class ReentrantStep(RuntimeError):

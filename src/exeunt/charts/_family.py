@@ -9,18 +9,15 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
+from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._engine import Run, ready
-from exeunt.charts._errors import StepError, show
+from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope, Unending
 from exeunt.charts._state import USUAL, Standing, Wait
 from exeunt.charts._step import Event, Invocation, SendParent, SendTo, Step
-from exeunt.charts._trace import Result, Trace
+from exeunt.charts._trace import Result, StepError, Trace
 from exeunt.charts._tree import Call
-
-if TYPE_CHECKING:
-    from exeunt.charts._machine import Machine
 
 Work = Callable[[Run], None]
 # Events for the parent. One with a token ends that invocation, unless it has been left by then.
@@ -30,7 +27,7 @@ DEEPEST_CHILD = 32
 
 
 def perform(
-    machine: Machine[Any],
+    machine: CompiledMachine,
     standing: Standing,
     event: Event,
     scope: Scope,

@@ -1,25 +1,27 @@
-"""A config, with behaviour bound to its names."""
+"""`Machine`, a config with its callbacks bound, and `Instance`, one run of it in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
+from threading import RLock
 from typing import Any, Generic, TypeAlias, TypeVar, final
 
 from exeunt.charts import _binding, _paths, _snapshot, _text
+from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import Unbounded, detach, unfold
-from exeunt.charts._engine import Run
+from exeunt.charts._engine import MOST_MICROSTEPS, Run
 from exeunt.charts._errors import ChartError, hint, show
-from exeunt.charts._family import Work, perform
-from exeunt.charts._instance import Instance
+from exeunt.charts._family import Work, conclude, perform
 from exeunt.charts._parse import parse
 from exeunt.charts._plans import Planner
 from exeunt.charts._scope import Scope, Unending, check_scope
-from exeunt.charts._state import USUAL
-from exeunt.charts._step import Event, Step
-from exeunt.charts._trace import Result
+from exeunt.charts._state import USUAL, Standing, Status, running
+from exeunt.charts._step import Delay, Event, Invocation, Step, check_event
+from exeunt.charts._trace import Result, StepError
 from exeunt.charts._tree import Call, Node
 from exeunt.charts._typed import State, translate
 from exeunt.charts._values import flatten
@@ -29,9 +31,13 @@ C = TypeVar("C")
 Callbacks: TypeAlias = Mapping[str, Callable[[Step[C]], object]] | None
 Middleware: TypeAlias = Callable[[Step[C], Callable[[Scope], Result]], object]
 
+_new = object.__new__
+_new_tuple = tuple.__new__
+_handle = Run.handle
+
 
 @final
-class Machine(Generic[C]):
+class Machine(CompiledMachine, Generic[C]):
     """A statechart. It never changes, and any number of instances can share it.
 
     Args:
@@ -150,6 +156,149 @@ class Machine(Generic[C]):
             known = (node.path for node in self._tree.nodes)
             raise ChartError(f"There is no state {show(name)}.{hint(str(name), known)}")
         return node
+
+
+@final
+class Instance(Generic[C]):
+    """From `machine.start()` or `machine.restore()`. Threads that fire at it take turns.
+
+    Attributes:
+        initial_effects: What the actions returned as it started.
+    """
+
+    __slots__ = ("_lock", "_queue", "_standing", "initial_effects", "machine")
+
+    def __init__(self, machine: Machine[C], standing: Standing, effects: Sequence[Any]) -> None:
+        self.machine = machine
+        self.initial_effects = effects
+        self._standing = standing
+        self._lock = RLock()
+        # What callbacks have fired. It is None between steps, and () until they fire any.
+        self._queue: deque[tuple[Event, Scope, Work]] | tuple[()] | None = None
+
+    @property
+    def states(self) -> list[str]:
+        """The active leaves, sorted, as dotted paths without the machine's id."""
+        return self._standing[0].paths.copy()
+
+    @property
+    def context(self) -> C:
+        """Read it, and leave changing it to reducers."""
+        context: C = self._standing[1]
+        return context
+
+    @property
+    def status(self) -> Status:
+        """`"active"`, `"done"`, or `"error"` after an invoke has failed with no `onError`."""
+        return self._standing[2].status
+
+    @property
+    def output(self) -> Any:
+        """Once done, the config's `output` or else the context. After an error, that error."""
+        return self._standing[2].output
+
+    @property
+    def timers(self) -> list[Delay]:
+        """The timers that the host should have running, its children's too."""
+        return [item for item in running(self._standing[2]) if isinstance(item, Delay)]
+
+    @property
+    def invocations(self) -> list[Invocation]:
+        """The services that the host should have running, its children's too."""
+        return [item for item in running(self._standing[2]) if isinstance(item, Invocation)]
+
+    def matches(self, state: str) -> bool:
+        """Whether the state at this path, or `#id`, is active. It need not be a leaf."""
+        return self.machine._node(state) in self._standing[0]
+
+    def snapshot(self) -> dict[str, Any]:
+        """Plain data for `machine.restore`. It is JSON if the context and the payloads are."""
+        try:
+            return _snapshot.take(self.machine, self._standing)
+        except Unbounded as error:
+            why = f"The context or a payload cannot be stored in a snapshot. {error}"
+            raise TypeError(why) from None
+
+    def fire(self, event: str, payload: Any = None, *, scope: Scope | None = None) -> Result | Any:
+        """Take one step, or raise `StepError` and change nothing.
+
+        From one of this instance's own callbacks it returns `None`, and the event is handled once
+        the running step has committed. See `Result.later`.
+        """
+        if type(event) is not str or event not in self._standing[0].offers:
+            check_event(event)
+        scope = _new(Scope) if scope is None else check_scope(scope)
+        return self._submit(_new_tuple(Event, (event, payload)), scope, _handle)
+
+    def elapse(self, token: str, *, scope: Scope | None = None) -> Result | Any:
+        """A timer's time is up. Like the next two, it ignores a token that has gone stale."""
+        events = [timer.event for timer in self.timers if timer.token == token]
+        return self._conclude(token, events, None, scope)
+
+    def resolve(
+        self, token: str, output: Any = None, *, scope: Scope | None = None
+    ) -> Result | Any:
+        """An invocation has returned."""
+        events = [f"xstate.done.actor.{i.id}" for i in self.invocations if i.token == token]
+        return self._conclude(token, events, output, scope)
+
+    def reject(self, token: str, error: Any, *, scope: Scope | None = None) -> Result | Any:
+        """An invocation has failed."""
+        events = [f"xstate.error.actor.{i.id}" for i in self.invocations if i.token == token]
+        return self._conclude(token, events, error, scope)
+
+    def __copy__(self) -> Instance[C]:
+        """An independent instance in the same state, made in constant time."""
+        return Instance(self.machine, self._standing, ())
+
+    def __repr__(self) -> str:
+        return f"<Instance of {self.machine.id!r} in {self.states}, {self.status}>"
+
+    def _conclude(
+        self, token: str, events: list[str], payload: Any, scope: Scope | None
+    ) -> Result | None:
+        if not events:
+            return Result("", "ignored", [], check_scope(scope))
+        return self._submit(Event(events[0], payload), check_scope(scope), partial(conclude, token))
+
+    def _submit(self, event: Event, scope: Scope, work: Work) -> Result | None:
+        with self._lock:
+            if self._queue is not None:
+                self._queue = self._queue or deque()
+                self._queue.append((event, scope, work))
+                return None
+            self._queue = ()
+            try:
+                run = perform(self.machine, self._standing, event, scope, work)
+                self._standing = (run.configuration, run.context, run.rest)
+                result = Result(event[0], run.outcome, run.effects, run.scope, run.log)
+                if self._queue:
+                    self._catch_up(result)
+                return result
+            finally:
+                self._queue = None
+
+    def _catch_up(self, outer: Result) -> None:
+        """The outer step has committed, so a later one's error must not be raised as its own."""
+        later: list[Result | StepError] = []
+        outer.later = later
+        while queue := self._queue:
+            event, scope, work = queue.popleft()
+            if len(later) + (waiting := len(queue)) >= MOST_MICROSTEPS:
+                why = f"callbacks have fired {MOST_MICROSTEPS:,} events, and the rest are dropped."
+                later.append(Run(self.machine, self._standing, event, scope).failed(why))
+                return
+            try:
+                run = perform(self.machine, self._standing, event, scope, work)
+            except StepError as error:
+                self._queue = queue
+                while len(queue) > waiting:  # what the failed step has fired
+                    queue.pop()
+                later.append(error)
+            else:
+                self._standing = (run.configuration, run.context, run.rest)
+                later.append(run.result())
+                outer.effects += run.effects
 
 
 def _tables(**tables: object) -> dict[str, Any]:

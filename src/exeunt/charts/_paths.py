@@ -4,21 +4,29 @@ from __future__ import annotations
 
 from collections import deque
 from copy import copy
-from typing import Any
+from typing import Any, Protocol
 
 from exeunt.charts._copies import TOO_DEEP, Unbounded, check_bounded
-from exeunt.charts._errors import ChartError, StepError, show
-from exeunt.charts._instance import Instance
+from exeunt.charts._errors import ChartError, show
 from exeunt.charts._state import Standing
+from exeunt.charts._trace import StepError
 from exeunt.charts._tree import Node
 
 MOST_SEEN = 10_000
 
 
-def search(start: Instance[Any], target: Node) -> list[str] | None:
+class _Instance(Protocol):
+    """What the search needs of an `Instance`, which must also be cheap to `copy`."""
+
+    _standing: Standing
+
+    def fire(self, event: str) -> object: ...
+
+
+def search(start: _Instance, target: Node) -> list[str] | None:
     seen = {_key(start._standing)}
     # A path is a chain of pairs, so that a long one is not copied at each step.
-    frontier: deque[tuple[Instance[Any], Any]] = deque([(start, None)])
+    frontier: deque[tuple[_Instance, Any]] = deque([(start, None)])
     while frontier:
         instance, path = frontier.popleft()
         if target in instance._standing[0]:

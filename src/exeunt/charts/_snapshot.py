@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
+from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import check_bounded, detach
 from exeunt.charts._engine import Run
 from exeunt.charts._errors import ChartError, show
@@ -20,18 +21,15 @@ from exeunt.charts._step import Delay, Event, Invocation
 from exeunt.charts._tree import Node
 from exeunt.charts._values import flatten, flatten_context, rebuild
 
-if TYPE_CHECKING:
-    from exeunt.charts._machine import Machine
-
 FORMAT = 1
 RESTORE = Event("xstate.restore")
 
 
-def take(machine: Machine[Any], standing: Standing) -> dict[str, Any]:
+def take(machine: CompiledMachine, standing: Standing) -> dict[str, Any]:
     configuration, context, rest = standing
     snapshot = {
         "format": FORMAT,
-        "machine": machine.id,
+        "machine": machine._tree.root.id,
         "status": rest.status,
         "states": configuration.paths.copy(),
         "context": flatten_context(context),
@@ -91,8 +89,8 @@ def restore(snapshot: Any, run: Run) -> None:
 
 def _restore(snapshot: Mapping[str, Any], run: Run) -> None:
     machine = run.machine
-    if snapshot["machine"] != machine.id:
-        raise ChartError(f"The snapshot is of {show(snapshot['machine'])}, not {show(machine.id)}.")
+    if snapshot["machine"] != (id := machine._tree.root.id):
+        raise ChartError(f"The snapshot is of {show(snapshot['machine'])}, not {show(id)}.")
     active = {node for path in snapshot["states"] for node in _node(machine, path).lineage()}
     for node in active or {machine._tree.root}:
         wanted = {"compound": 1, "parallel": len(node.children)}.get(node.kind, 0)
@@ -169,13 +167,13 @@ def _restore_child(snapshot: Any, item: Invocation, run: Run) -> Standing:
     return child.configuration, child.context, child.rest
 
 
-def _node(machine: Machine[Any], path: str) -> Node:
+def _node(machine: CompiledMachine, path: str) -> Node:
     if (node := machine._tree.find(path)) is None:
         raise ChartError(f"The snapshot has the state {show(path)}, which the machine does not.")
     return node
 
 
-def _context(machine: Machine[Any], saved: Any) -> Any:
+def _context(machine: CompiledMachine, saved: Any) -> Any:
     kind = type(machine._context)
     context = rebuild(kind, saved) if is_dataclass(kind) else detach(saved)
     if not isinstance(context, kind):

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from exeunt.charts._copies import detach
 from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope
-
-if TYPE_CHECKING:
-    from exeunt.charts._machine import Machine
 
 C = TypeVar("C")
 
@@ -89,7 +86,7 @@ class Invocation:
     id: str
     _step: Step[Any]
     service: Callable[[Step[Any]], Any] | None
-    machine: Machine[Any] | None
+    machine: Any  # a `Machine` or `None`; that class is in a layer above this module
 
     @property
     def step(self) -> Step[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from exeunt.charts._errors import StepError, printable
+from exeunt.charts._errors import printable
 from exeunt.charts._plans import Plan
 from exeunt.charts._scope import Scope
 from exeunt.charts._tree import Call
@@ -51,6 +51,20 @@ class Trace:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Trace, (self.event, self.outcome, list(self))
+
+
+class StepError(Exception):
+    """A step has changed nothing. `trace` has what it had done, and `trace.outcome` says why."""
+
+    trace: Trace
+
+
+class StepFailed(StepError):
+    """A callback raised, and its error is the `__cause__`; or the step went past a limit."""
+
+
+class StepCancelled(StepError):
+    """The step's scope was cancelled, or has expired."""
 
 
 class Result:
