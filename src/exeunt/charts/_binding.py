@@ -15,7 +15,7 @@ from exeunt.charts._tree import Call, Tree
 Tables = dict[str, Mapping[str, Any]]
 
 # For each kind of mention, the tables that may have its name, and the kind that it then is.
-_HOMES = {
+_TABLES_BY_KIND = {
     "guard": {"guards": "guard"},
     "action": {"actions": "action", "reducers": "reducer"},
     "delay": {"delays": "delay"},
@@ -39,19 +39,19 @@ def is_built_in(call: Call) -> bool:
 
 def bind(tree: Tree, tables: Tables) -> None:
     for call in tree.calls:
-        homes = _HOMES[call.kind]
-        found = [table for table in homes if call.name in tables[table]]
+        kinds = _TABLES_BY_KIND[call.kind]
+        found = [table for table in kinds if call.name in tables[table]]
         if len(found) > 1:
             raise ChartError(f"{show(call.name)} is in both {' and '.join(found)}.", call.place)
         if found and not call.operands:
-            call.kind, call.function = homes[found[0]], tables[found[0]][call.name]
+            call.kind, call.function = kinds[found[0]], tables[found[0]][call.name]
             if isinstance(call.params, (dict, list)) and call.kind != "service":
                 call.params, call.function = detach(call.params), _with_own_params(call.function)
         elif is_built_in(call) and call.kind != "service":
             _bind_built_in(tree, call)
         else:
-            known = [name for table in homes for name in tables[table]]
-            advice = f"Add it to {' or '.join(homes)}.{hint(call.name, known)}"
+            known = [name for table in kinds for name in tables[table]]
+            advice = f"Add it to {' or '.join(kinds)}.{hint(call.name, known)}"
             raise ChartError(f"Nothing is bound to {show(call.name)}. {advice}", call.place)
 
 

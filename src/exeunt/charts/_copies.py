@@ -106,21 +106,21 @@ def _unfold(value: Any, seen: dict[int, int] | None) -> Any:
             if seen[0] < 0:
                 raise _Repeats
     if kind is dict:
-        twin = value.copy()
+        clone = value.copy()
         for key, item in value.items():
             if type(item) not in _ATOMS:
-                twin[key] = _unfold(item, seen)
-        return twin
+                clone[key] = _unfold(item, seen)
+        return clone
     if kind is list or kind is tuple:
         if _all_atoms(map(type, value)):
             return kind(value)
         return kind([item if type(item) in _ATOMS else _unfold(item, seen) for item in value])
     if is_record(value):
-        twin = copy(value)
+        clone = copy(value)
         for name in field_names(kind):
             if type(item := getattr(value, name)) not in _ATOMS:
-                object.__setattr__(twin, name, _unfold(item, seen))
-        return twin
+                object.__setattr__(clone, name, _unfold(item, seen))
+        return clone
     if not isinstance(value, _MUTABLE):
         return value
     check_bounded(value)  # `deepcopy` keeps the shape, which would hide it from a later walk
@@ -137,37 +137,37 @@ def _parts(value: Any) -> Collection[Any]:
 
 def _with_same_shape(value: Any) -> Any:
     """Each part is copied once, and nothing recurses."""
-    twins: dict[int, Any] = {}
+    clones: dict[int, Any] = {}
     mutable, pending = [], [value]
     while pending:
-        if id(part := pending.pop()) in twins:
+        if id(part := pending.pop()) in clones:
             continue
         if type(part) is tuple:
-            twins[id(part)] = None  # made once its items have their twins
-        elif (is_record(part) or isinstance(part, _MUTABLE)) and (twin := copy(part)) is not part:
-            twins[id(part)] = twin
+            clones[id(part)] = None  # made once its items have their twins
+        elif (is_record(part) or isinstance(part, _MUTABLE)) and (clone := copy(part)) is not part:
+            clones[id(part)] = clone
             mutable.append(part)
         else:
             continue
         pending += _parts(part)
 
-    def twin_of(part: Any) -> Any:
+    def clone_of(part: Any) -> Any:
         unmade = [part]
         while unmade:
-            if twins.get(id(last := unmade.pop()), True) is None:
-                if first := [item for item in last if twins.get(id(item), True) is None]:
+            if clones.get(id(last := unmade.pop()), True) is None:
+                if first := [item for item in last if clones.get(id(item), True) is None]:
                     unmade += (last, *first)
                 else:
-                    twins[id(last)] = tuple(twins.get(id(item), item) for item in last)
-        return twins.get(id(part), part)
+                    clones[id(last)] = tuple(clones.get(id(item), item) for item in last)
+        return clones.get(id(part), part)
 
     for part in mutable:
-        twin = twins[id(part)]
+        clone = clones[id(part)]
         if is_record(part):
             for name in field_names(part.__class__):
-                object.__setattr__(twin, name, twin_of(getattr(part, name)))
+                object.__setattr__(clone, name, clone_of(getattr(part, name)))
         elif isinstance(part, (dict, list, deque)):
             for key, item in part.items() if isinstance(part, dict) else enumerate(part):
-                if id(item) in twins:
-                    twin[key] = twin_of(item)
-    return twin_of(value)
+                if id(item) in clones:
+                    clone[key] = clone_of(item)
+    return clone_of(value)

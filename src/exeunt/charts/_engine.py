@@ -12,7 +12,7 @@ from exeunt.charts._copies import detach
 from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope
 from exeunt.charts._shapes import milliseconds
-from exeunt.charts._state import NO_WAITS, Rest, Standing, Wait, Waits
+from exeunt.charts._state import NO_ACTIVITIES, Activities, Activity, Extras, InstanceState
 from exeunt.charts._step import Delay, Event, Invocation, Raise, SendTo, Step
 from exeunt.charts._trace import Outcome, Result, StepCancelled, StepError, StepFailed, Trace
 from exeunt.charts._tree import Call, Edge, Node
@@ -23,7 +23,7 @@ _NOT_A_FAILURE = (KeyboardInterrupt, SystemExit)
 _SPECIAL = frozenset({list, Raise, SendTo})
 
 
-class Run:
+class StepRun:
     """One machine's part in a step: an event, and all that follows until the machine is stable."""
 
     # Most steps never change these, so they are defaults and not assignments.
@@ -31,15 +31,19 @@ class Run:
     budget = MOST_MICROSTEPS  # shared with its children
     depth = 0  # of children within children
     raised: deque[Event] | None = None
-    mail: deque[tuple[SendTo | None, str | None]] | None = None  # for a token; None starts it
-    departed: dict[str, Wait] | None = None  # children that were left, but may still have mail
-    # Its own copies of these parts of `rest`, each made when it is first changed.
-    _waits: Waits | None = None
+    sends: deque[tuple[SendTo | None, str | None]] | None = None  # for a token; None starts it
+    exited_children: dict[str, Activity] | None = (
+        None  # children that were left, but may still have mail
+    )
+    # Its own copies of these parts of `extras`, each made when it is first changed.
+    _activities: Activities | None = None
     _history: dict[Node, Any] | None = None
 
-    def __init__(self, machine: CompiledMachine, standing: Standing, event: Event, scope: Scope):
+    def __init__(
+        self, machine: CompiledMachine, instance_state: InstanceState, event: Event, scope: Scope
+    ):
         self.machine = machine
-        self.configuration, context, self.rest = standing
+        self.configuration, context, self.extras = instance_state
         self.context = detach(context)
         self.first = self.event = event
         self.scope = scope
@@ -49,53 +53,53 @@ class Run:
     def result(self) -> Result:
         return Result(self.first.type, self.outcome, self.effects, self.scope, self.log)
 
-    def own_waits(self) -> Waits:
-        """`rest.waits`, to be changed."""
-        if (waits := self.rest.waits) is not self._waits:
-            self._waits = waits = waits.copy()
-            status, output, history, _, serial, hosted = self.rest  # `_replace` is slow
-            self.rest = Rest(status, output, history, waits, serial, hosted)
-        return waits
+    def writable_activities(self) -> Activities:
+        """`extras.activities`, to be changed."""
+        if (activities := self.extras.activities) is not self._activities:
+            self._activities = activities = activities.copy()
+            status, output, history, _, serial, hosted = self.extras  # `_replace` is slow
+            self.extras = Extras(status, output, history, activities, serial, hosted)
+        return activities
 
     # Events.
 
     def begin(self) -> None:
         self._microstep(self.machine._planner.start)
-        self._settle()
+        self._stabilize()
 
     def handle(self) -> None:
-        if self.rest.status != "active":
+        if self.extras.status != "active":
             return
         if edges := self._select():
             self._microstep(edges)
         elif self.event.type.startswith("xstate.error.actor."):
-            self.rest = self.rest._replace(
-                status="error", output=self.event.payload, waits=NO_WAITS
+            self.extras = self.extras._replace(
+                status="error", output=self.event.payload, activities=NO_ACTIVITIES
             )
             self.outcome = "committed"
         if self.raised or self.configuration.eventless:
-            self._settle()
+            self._stabilize()
 
-    def turn_to(self, event: Event) -> None:
-        self.spend()
+    def switch_event(self, event: Event) -> None:
+        self.count_microstep()
         self.event = event
         self.log.append(("event", event.type))
 
-    def _settle(self) -> None:
-        look = True
-        while self.rest.status == "active":
-            if look and (edges := self._select_eventless()):
-                self.spend()
-                look = self._microstep(edges)
+    def _stabilize(self) -> None:
+        try_eventless = True
+        while self.extras.status == "active":
+            if try_eventless and (edges := self._select_eventless()):
+                self.count_microstep()
+                try_eventless = self._microstep(edges)
             elif self.raised:
-                self.turn_to(self.raised.popleft())
-                look = True
+                self.switch_event(self.raised.popleft())
+                try_eventless = True
                 if edges := self._select():
                     self._microstep(edges)
             else:
                 break
 
-    def spend(self) -> None:
+    def count_microstep(self) -> None:
         self.budget -= 1
         if self.budget < 0:
             raise self.failed(
@@ -108,12 +112,12 @@ class Run:
     def _select(self) -> tuple[Edge, ...]:
         """A state is offered the event only if none of its descendants took it."""
         configuration, name = self.configuration, self.event.type
-        offers = configuration.offers.get(name)
-        if offers is None:
-            offers = configuration.offer(name)
+        candidates = configuration.candidates.get(name)
+        if candidates is None:
+            candidates = configuration.find_candidates(name)
         chosen = []
         taken = -1
-        for edges, first_descendant, index in offers:
+        for edges, first_descendant, index in candidates:
             if taken < first_descendant:
                 for edge in edges:
                     if edge.guard is None or self._holds(edge.guard):
@@ -144,10 +148,10 @@ class Run:
         try:
             holds: bool = guard.function(Step(self.context, self.event, guard.params, scope))
             if holds is not True and holds is not False:
-                holds = bool(ready(holds))
+                holds = bool(require_ready(holds))
         except BaseException as error:
-            raise self.stopped(guard, error) from error
-        if scope._mortal:
+            raise self.error_for(guard, error) from error
+        if scope._may_end:
             self.check(guard)
         self.log.append((guard, holds))
         return holds
@@ -155,7 +159,7 @@ class Run:
     def _microstep(self, edges: tuple[Edge, ...]) -> bool:
         plan = self.configuration.plans.get(edges)
         if plan is None:
-            plan = self.machine._planner.plan(self.configuration, edges, self.rest.history)
+            plan = self.machine._planner.plan(self.configuration, edges, self.extras.history)
         self.log.append(plan)
         scope = self.scope
         for call in plan.calls:
@@ -166,8 +170,8 @@ class Run:
             try:
                 value = function(Step(self.context, self.event, call.params, scope))
             except BaseException as error:
-                raise self.stopped(call, error) from error
-            if scope._mortal:
+                raise self.error_for(call, error) from error
+            if scope._may_end:
                 self.check(call)
             if call.kind == "reducer":
                 if not isinstance(value, type(self.context)):
@@ -179,11 +183,11 @@ class Run:
                 self._emit(value)
             elif value is not None:
                 self.effects.append(value)
-        if plan.remembers:
+        if plan.history_updates:
             if self._history is None:
-                self._history = dict(self.rest.history)
-                self.rest = self.rest._replace(history=self._history)
-            self._history.update(plan.remembers)
+                self._history = dict(self.extras.history)
+                self.extras = self.extras._replace(history=self._history)
+            self._history.update(plan.history_updates)
         self.configuration, self.outcome = plan.target, "committed"
         return plan.changes
 
@@ -193,24 +197,26 @@ class Run:
                 self._raise_event(effect.event, effect.payload)
             elif isinstance(effect, SendTo):
                 # An entry action comes before its state's invoke, so there may be none yet.
-                wait = self.rest.waits.invoked(effect.to)
-                self._post(effect, wait and wait.item.token)
+                activity = self.extras.activities.invoked(effect.to)
+                self._queue_send(effect, activity and activity.item.token)
             elif effect is not None:
                 self.effects.append(effect)
 
     def call(self, call: Call) -> Any:
         try:
-            value = ready(call.function(Step(self.context, self.event, call.params, self.scope)))
+            value = require_ready(
+                call.function(Step(self.context, self.event, call.params, self.scope))
+            )
         except BaseException as error:
-            raise self.stopped(call, error) from error
+            raise self.error_for(call, error) from error
         self.check(call)
         return value
 
     def _check_ready(self, call: Call, value: object) -> None:
         try:
-            ready(value)
+            require_ready(value)
         except NotReady as error:
-            raise self.stopped(call, error) from error
+            raise self.error_for(call, error) from error
 
     # The chores that plans name.
 
@@ -222,36 +228,36 @@ class Run:
     def _finish(self, final: Node) -> None:
         outputs = (self.machine._tree.root.output, final.output, self.context)
         output = next(output for output in outputs if output is not None)
-        self.rest = self.rest._replace(status="done", output=detach(output))
+        self.extras = self.extras._replace(status="done", output=detach(output))
 
-    def _arm(self, node: Node, event: str) -> None:
+    def _start_timer(self, node: Node, event: str) -> None:
         call = node.delays[event]
         value = call.params if call.function is None else self.call(call)
         if (delay := milliseconds(value)) is None:
             raise self.failed(f"{_name(call)} is {show(value)}, not 0 or more milliseconds.")
-        self._add(node, Delay(str(self.rest.serial + 1), event, delay))
+        self._add(node, Delay(str(self.extras.serial + 1), event, delay))
 
     def _invoke(self, node: Node, id: str) -> None:
-        token = str(self.rest.serial + 1)
+        token = str(self.extras.serial + 1)
         self._add(node, invocation := self.invocation(node.invokes[id], token, id))
-        if invocation.machine is not None and not self.rest.hosted:
-            self._post(None, token)
+        if invocation.machine is not None and not self.extras.hosted:
+            self._queue_send(None, token)
 
-    def _abandon(self, node: Node) -> None:
-        left = self.own_waits().remove_all_of(node)
-        if self.mail:
-            self.departed = self.departed or {}
-            self.departed.update((wait.item.token, wait) for wait in left)
+    def _cancel_activities(self, node: Node) -> None:
+        left = self.writable_activities().remove_all_of(node)
+        if self.sends:
+            self.exited_children = self.exited_children or {}
+            self.exited_children.update((activity.item.token, activity) for activity in left)
 
     def _add(self, node: Node, item: Delay | Invocation) -> None:
-        self.own_waits().put(Wait(node, item))
-        status, output, history, waits, serial, hosted = self.rest
-        self.rest = Rest(status, output, history, waits, serial + 1, hosted)
+        self.writable_activities().put(Activity(node, item))
+        status, output, history, activities, serial, hosted = self.extras
+        self.extras = Extras(status, output, history, activities, serial + 1, hosted)
 
-    def _post(self, letter: SendTo | None, token: str | None) -> None:
-        if self.mail is None:
-            self.mail = deque()
-        self.mail.append((letter, token))
+    def _queue_send(self, send: SendTo | None, token: str | None) -> None:
+        if self.sends is None:
+            self.sends = deque()
+        self.sends.append((send, token))
 
     def invocation(self, call: Call, token: str, id: str) -> Invocation:
         event = Event(self.event.type, detach(self.event.payload))
@@ -267,9 +273,9 @@ class Run:
 
     def check(self, after: Call | None = None) -> None:
         if self.scope.cancelled:
-            raise self.stopped(after, None)
+            raise self.error_for(after, None)
 
-    def stopped(self, call: Call | None, cause: BaseException | None) -> StepError:
+    def error_for(self, call: Call | None, cause: BaseException | None) -> StepError:
         """A callback's error under a scope that has ended is put down to that."""
         if isinstance(cause, _NOT_A_FAILURE):
             raise cause
@@ -299,7 +305,7 @@ class NotReady(TypeError):
     """A callback has returned work that is still to be done, in place of its answer."""
 
 
-def ready(value: Any) -> Any:
+def require_ready(value: Any) -> Any:
     """Refuse an awaitable or a generator, which would read as true without having run."""
     if inspect.isawaitable(value) or inspect.isasyncgen(value):
         if inspect.iscoroutine(value):

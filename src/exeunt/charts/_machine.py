@@ -13,13 +13,13 @@ from typing import Any, Generic, TypeAlias, TypeVar, final
 from exeunt.charts import _binding, _paths, _snapshot, _text
 from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import Unbounded, detach, unfold
-from exeunt.charts._engine import MOST_MICROSTEPS, Run
+from exeunt.charts._engine import MOST_MICROSTEPS, StepRun
 from exeunt.charts._errors import ChartError, hint, show
-from exeunt.charts._family import Work, conclude, perform
+from exeunt.charts._executor import Work, end_activity, run_step
 from exeunt.charts._parse import parse
 from exeunt.charts._plans import Planner
-from exeunt.charts._scope import Scope, Unending, check_scope
-from exeunt.charts._state import USUAL, Standing, Status, running
+from exeunt.charts._scope import Scope, UncancellableScope, check_scope
+from exeunt.charts._state import DEFAULT_EXTRAS, InstanceState, Status, running
 from exeunt.charts._step import Delay, Event, Invocation, Step, check_event
 from exeunt.charts._trace import Result, StepError
 from exeunt.charts._tree import Call, Node
@@ -33,7 +33,7 @@ Middleware: TypeAlias = Callable[[Step[C], Callable[[Scope], Result]], object]
 
 _new = object.__new__
 _new_tuple = tuple.__new__
-_handle = Run.handle
+_handle = StepRun.handle
 
 
 @final
@@ -98,9 +98,9 @@ class Machine(CompiledMachine, Generic[C]):
 
     def with_context(self, context: C) -> Machine[C]:
         """The same machine, with another context to start from. It takes constant time."""
-        twin = copy(self)
-        twin._context = _checked(context)
-        return twin
+        clone = copy(self)
+        clone._context = _checked(context)
+        return clone
 
     def start(
         self, input: Any = None, *, scope: Scope | None = None, host_children: bool = False
@@ -110,8 +110,8 @@ class Machine(CompiledMachine, Generic[C]):
         Callbacks get the scope's values, but not its cancellation or its deadline. With
         `host_children`, children do not run within its steps, but are among its `invocations`.
         """
-        scope = Unending(check_scope(scope).values)
-        return self._instance(Event("xstate.init", input), scope, Run.begin, host_children)
+        scope = UncancellableScope(check_scope(scope).values)
+        return self._instance(Event("xstate.init", input), scope, StepRun.begin, host_children)
 
     def restore(
         self,
@@ -137,9 +137,9 @@ class Machine(CompiledMachine, Generic[C]):
         return f"<Machine {self.id!r}>"
 
     def __copy__(self) -> Machine[C]:
-        twin: Machine[C] = object.__new__(Machine)
-        vars(twin).update(vars(self))
-        return twin
+        clone: Machine[C] = object.__new__(Machine)
+        vars(clone).update(vars(self))
+        return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
         layers = [call.function for call in self._middleware]
@@ -147,9 +147,9 @@ class Machine(CompiledMachine, Generic[C]):
         return remake, (self._config,)
 
     def _instance(self, event: Event, scope: Scope, work: Work, hosted: bool) -> Instance[C]:
-        rest = USUAL._replace(hosted=True) if hosted else USUAL
-        run = perform(self, (self._planner.nowhere, self._context, rest), event, scope, work)
-        return Instance(self, (run.configuration, run.context, run.rest), run.effects or ())
+        extras = DEFAULT_EXTRAS._replace(hosted=True) if hosted else DEFAULT_EXTRAS
+        run = run_step(self, (self._planner.empty, self._context, extras), event, scope, work)
+        return Instance(self, (run.configuration, run.context, run.extras), run.effects or ())
 
     def _node(self, name: str) -> Node:
         if not isinstance(name, str) or (node := self._tree.find(name)) is None:
@@ -166,12 +166,14 @@ class Instance(Generic[C]):
         initial_effects: What the actions returned as it started.
     """
 
-    __slots__ = ("_lock", "_queue", "_standing", "initial_effects", "machine")
+    __slots__ = ("_lock", "_queue", "_state", "initial_effects", "machine")
 
-    def __init__(self, machine: Machine[C], standing: Standing, effects: Sequence[Any]) -> None:
+    def __init__(
+        self, machine: Machine[C], instance_state: InstanceState, effects: Sequence[Any]
+    ) -> None:
         self.machine = machine
         self.initial_effects = effects
-        self._standing = standing
+        self._state = instance_state
         self._lock = RLock()
         # What callbacks have fired. It is None between steps, and () until they fire any.
         self._queue: deque[tuple[Event, Scope, Work]] | tuple[()] | None = None
@@ -179,42 +181,42 @@ class Instance(Generic[C]):
     @property
     def states(self) -> list[str]:
         """The active leaves, sorted, as dotted paths without the machine's id."""
-        return self._standing[0].paths.copy()
+        return self._state[0].paths.copy()
 
     @property
     def context(self) -> C:
         """Read it, and leave changing it to reducers."""
-        context: C = self._standing[1]
+        context: C = self._state[1]
         return context
 
     @property
     def status(self) -> Status:
         """`"active"`, `"done"`, or `"error"` after an invoke has failed with no `onError`."""
-        return self._standing[2].status
+        return self._state[2].status
 
     @property
     def output(self) -> Any:
         """Once done, the config's `output` or else the context. After an error, that error."""
-        return self._standing[2].output
+        return self._state[2].output
 
     @property
     def timers(self) -> list[Delay]:
         """The timers that the host should have running, its children's too."""
-        return [item for item in running(self._standing[2]) if isinstance(item, Delay)]
+        return [item for item in running(self._state[2]) if isinstance(item, Delay)]
 
     @property
     def invocations(self) -> list[Invocation]:
         """The services that the host should have running, its children's too."""
-        return [item for item in running(self._standing[2]) if isinstance(item, Invocation)]
+        return [item for item in running(self._state[2]) if isinstance(item, Invocation)]
 
     def matches(self, state: str) -> bool:
         """Whether the state at this path, or `#id`, is active. It need not be a leaf."""
-        return self.machine._node(state) in self._standing[0]
+        return self.machine._node(state) in self._state[0]
 
     def snapshot(self) -> dict[str, Any]:
         """Plain data for `machine.restore`. It is JSON if the context and the payloads are."""
         try:
-            return _snapshot.take(self.machine, self._standing)
+            return _snapshot.take(self.machine, self._state)
         except Unbounded as error:
             why = f"The context or a payload cannot be stored in a snapshot. {error}"
             raise TypeError(why) from None
@@ -225,7 +227,7 @@ class Instance(Generic[C]):
         From one of this instance's own callbacks it returns `None`, and the event is handled once
         the running step has committed. See `Result.later`.
         """
-        if type(event) is not str or event not in self._standing[0].offers:
+        if type(event) is not str or event not in self._state[0].candidates:
             check_event(event)
         scope = _new(Scope) if scope is None else check_scope(scope)
         return self._submit(_new_tuple(Event, (event, payload)), scope, _handle)
@@ -233,33 +235,35 @@ class Instance(Generic[C]):
     def elapse(self, token: str, *, scope: Scope | None = None) -> Result | Any:
         """A timer's time is up. Like the next two, it ignores a token that has gone stale."""
         events = [timer.event for timer in self.timers if timer.token == token]
-        return self._conclude(token, events, None, scope)
+        return self._end_activity(token, events, None, scope)
 
     def resolve(
         self, token: str, output: Any = None, *, scope: Scope | None = None
     ) -> Result | Any:
         """An invocation has returned."""
         events = [f"xstate.done.actor.{i.id}" for i in self.invocations if i.token == token]
-        return self._conclude(token, events, output, scope)
+        return self._end_activity(token, events, output, scope)
 
     def reject(self, token: str, error: Any, *, scope: Scope | None = None) -> Result | Any:
         """An invocation has failed."""
         events = [f"xstate.error.actor.{i.id}" for i in self.invocations if i.token == token]
-        return self._conclude(token, events, error, scope)
+        return self._end_activity(token, events, error, scope)
 
     def __copy__(self) -> Instance[C]:
         """An independent instance in the same state, made in constant time."""
-        return Instance(self.machine, self._standing, ())
+        return Instance(self.machine, self._state, ())
 
     def __repr__(self) -> str:
         return f"<Instance of {self.machine.id!r} in {self.states}, {self.status}>"
 
-    def _conclude(
+    def _end_activity(
         self, token: str, events: list[str], payload: Any, scope: Scope | None
     ) -> Result | None:
         if not events:
             return Result("", "ignored", [], check_scope(scope))
-        return self._submit(Event(events[0], payload), check_scope(scope), partial(conclude, token))
+        return self._submit(
+            Event(events[0], payload), check_scope(scope), partial(end_activity, token)
+        )
 
     def _submit(self, event: Event, scope: Scope, work: Work) -> Result | None:
         with self._lock:
@@ -269,16 +273,16 @@ class Instance(Generic[C]):
                 return None
             self._queue = ()
             try:
-                run = perform(self.machine, self._standing, event, scope, work)
-                self._standing = (run.configuration, run.context, run.rest)
+                run = run_step(self.machine, self._state, event, scope, work)
+                self._state = (run.configuration, run.context, run.extras)
                 result = Result(event[0], run.outcome, run.effects, run.scope, run.log)
                 if self._queue:
-                    self._catch_up(result)
+                    self._run_queued(result)
                 return result
             finally:
                 self._queue = None
 
-    def _catch_up(self, outer: Result) -> None:
+    def _run_queued(self, outer: Result) -> None:
         """The outer step has committed, so a later one's error must not be raised as its own."""
         later: list[Result | StepError] = []
         outer.later = later
@@ -286,17 +290,17 @@ class Instance(Generic[C]):
             event, scope, work = queue.popleft()
             if len(later) + (waiting := len(queue)) >= MOST_MICROSTEPS:
                 why = f"callbacks have fired {MOST_MICROSTEPS:,} events, and the rest are dropped."
-                later.append(Run(self.machine, self._standing, event, scope).failed(why))
+                later.append(StepRun(self.machine, self._state, event, scope).failed(why))
                 return
             try:
-                run = perform(self.machine, self._standing, event, scope, work)
+                run = run_step(self.machine, self._state, event, scope, work)
             except StepError as error:
                 self._queue = queue
                 while len(queue) > waiting:  # what the failed step has fired
                     queue.pop()
                 later.append(error)
             else:
-                self._standing = (run.configuration, run.context, run.rest)
+                self._state = (run.configuration, run.context, run.extras)
                 later.append(run.result())
                 outer.effects += run.effects
 

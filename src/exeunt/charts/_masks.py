@@ -35,14 +35,14 @@ class Masks:
         self.leaves = mask_of(node for node in tree.nodes if not node.states)
         self.with_always = mask_of(node for node in tree.nodes if node.always)
         # For a state with `always`, the leaves that have no nearer one.
-        self.governed: dict[Node, int] = defaultdict(int)
+        self.always_leaves: dict[Node, int] = defaultdict(int)
         for node in tree.nodes:
             for descriptor in node.on:
                 self._listeners[descriptor].append(node)
             if self.with_always and not node.states:
                 nearest = next((above for above in node.lineage() if above.always), None)
                 if nearest is not None:
-                    self.governed[nearest] |= 1 << node.order
+                    self.always_leaves[nearest] |= 1 << node.order
 
     def nodes(self, mask: int) -> list[Node]:
         """In document order."""

@@ -38,7 +38,7 @@ def parse(config: object, unknown_targets: list[ChartError] | None = None) -> Tr
     """With a list for them, unknown targets are put there and not raised."""
     parser = _Parser(unknown_targets)
     parser.state(config, "", None, "", 0)
-    for resolve in parser.once_whole:
+    for resolve in parser.second_pass:
         resolve()
     return parser.tree
 
@@ -46,7 +46,7 @@ def parse(config: object, unknown_targets: list[ChartError] | None = None) -> Tr
 class _Parser:
     def __init__(self, unknown_targets: list[ChartError] | None) -> None:
         self.tree = Tree()
-        self.once_whole: list[Callable[[], None]] = []
+        self.second_pass: list[Callable[[], None]] = []
         self._unknown_targets = unknown_targets
         self._invoked: dict[str, list[Node]] = {}
         self._parts = 0
@@ -80,7 +80,7 @@ class _Parser:
         if node.kind == "compound":
             self._initial(node, config.get("initial"), at(place, "initial"))
         elif node.kind == "history":
-            self.once_whole.append(partial(self._default, node, config.get("target")))
+            self.second_pass.append(partial(self._default, node, config.get("target")))
         return node
 
     def _initial(self, node: Node, value: object, place: str) -> None:
@@ -154,7 +154,7 @@ class _Parser:
         edge = Edge(node, event, place, guard, actions, reenter)
         here = place if short else at(place, "target")
         target = config.get("target") or None
-        self.once_whole.append(lambda: edge.targets.extend(self._targets(node, target, here)))
+        self.second_pass.append(lambda: edge.targets.extend(self._targets(node, target, here)))
         return edge
 
     def _targets(self, source: Node, value: object, place: str) -> list[Node]:
@@ -184,12 +184,12 @@ class _Parser:
         self._unknown_targets.append(ChartError(message, place))
 
     def _actions(self, value: object, place: str) -> list[Call]:
-        return [self._mention("action", *item) for item in each(value, place)]
+        return [self._callback_ref("action", *item) for item in each(value, place)]
 
     def _guard(self, value: object, place: str, depth: int) -> Call:
         if depth > DEEPEST:
             raise ChartError(f"Guards are nested over {DEEPEST} deep.", place)
-        call = self._mention("guard", value, place)
+        call = self._callback_ref("guard", value, place)
         if key := _COMBINATORS.get(call.name):
             place = at(place, "params")
             params = shapes.mapping(call.params, place, f"the {key} of {call.name!r}")
@@ -199,7 +199,7 @@ class _Parser:
             call.operands = tuple(self._guard(*operand, depth + 1) for operand in operands)
         return call
 
-    def _mention(self, kind: str, value: object, place: str) -> Call:
+    def _callback_ref(self, kind: str, value: object, place: str) -> Call:
         if isinstance(value, str):
             return self._call(kind, shapes.name(value, place, f"the {kind}'s name"), None, place)
         if callable(value):

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from exeunt.charts._copies import TOO_DEEP, Unbounded, check_bounded
 from exeunt.charts._errors import ChartError, show
-from exeunt.charts._state import Standing
+from exeunt.charts._state import InstanceState
 from exeunt.charts._trace import StepError
 from exeunt.charts._tree import Node
 
@@ -18,26 +18,26 @@ MOST_SEEN = 10_000
 class _Instance(Protocol):
     """What the search needs of an `Instance`, which must also be cheap to `copy`."""
 
-    _standing: Standing
+    _state: InstanceState
 
     def fire(self, event: str) -> object: ...
 
 
 def search(start: _Instance, target: Node) -> list[str] | None:
-    seen = {_key(start._standing)}
+    seen = {_key(start._state)}
     # A path is a chain of pairs, so that a long one is not copied at each step.
     frontier: deque[tuple[_Instance, Any]] = deque([(start, None)])
     while frontier:
         instance, path = frontier.popleft()
-        if target in instance._standing[0]:
+        if target in instance._state[0]:
             return _unchain(path)
-        for event in _events(instance._standing):
+        for event in _events(instance._state):
             after = copy(instance)
             try:
                 after.fire(event)
             except StepError:
                 continue
-            if (key := _key(after._standing)) not in seen:
+            if (key := _key(after._state)) not in seen:
                 seen.add(key)
                 frontier.append((after, (event, path)))
         if len(seen) > MOST_SEEN:
@@ -45,23 +45,23 @@ def search(start: _Instance, target: Node) -> list[str] | None:
     return None
 
 
-def _events(standing: Standing) -> dict[str, None]:
+def _events(instance_state: InstanceState) -> dict[str, None]:
     """A wildcard is tried by a name that only it can match. The chart raises its own `onDone`."""
-    keys = (key for node in standing[0].nodes() for key in node.on)
+    keys = (key for node in instance_state[0].nodes() for key in node.on)
     return {key.replace("*", "_"): None for key in keys if not key.startswith("xstate.done.state.")}
 
 
-def _key(standing: Standing) -> object:
-    configuration, context, rest = standing
-    history = frozenset((node, tuple(nodes)) for node, nodes in rest.history.items())
-    children = tuple(_key(wait.inner) for wait in rest.waits if wait.inner)
+def _key(instance_state: InstanceState) -> object:
+    configuration, context, extras = instance_state
+    history = frozenset((node, tuple(nodes)) for node, nodes in extras.history.items())
+    children = tuple(_key(activity.inner) for activity in extras.activities if activity.inner)
     try:
         check_bounded(context)
         text = repr(context)
     except (Unbounded, RecursionError) as error:
         why = error if isinstance(error, Unbounded) else TOO_DEEP
         raise ChartError(f"The context cannot be compared with others. {why}") from None
-    return configuration.active, text, rest.status, history, children
+    return configuration.active, text, extras.status, history, children
 
 
 def _unchain(path: Any) -> list[str]:

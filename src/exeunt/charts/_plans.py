@@ -15,7 +15,7 @@ from exeunt.charts._tree import Call, Edge, Node, Tree, descriptors
 History: TypeAlias = Mapping[Node, Sequence[Node]]
 # The states that have transitions for an event, each after its descendants. With each go the index
 # of its first descendant here, and its own.
-Offers: TypeAlias = tuple[tuple[list[Edge], int, int], ...]
+Candidates: TypeAlias = tuple[tuple[list[Edge], int, int], ...]
 
 _MOST_KEPT = 500  # offers or plans, in one configuration
 _MOST_CONFIGURATIONS = 5000
@@ -24,7 +24,7 @@ _MOST_CONFIGURATIONS = 5000
 class Configuration:
     """A set of active states. Making one costs nothing for the states that have no `always`."""
 
-    __slots__ = ("_masks", "_paths", "active", "eventless", "offers", "plans")
+    __slots__ = ("_masks", "_paths", "active", "candidates", "eventless", "plans")
 
     def __init__(self, masks: Masks, active: int) -> None:
         self._masks = masks
@@ -33,11 +33,11 @@ class Configuration:
         # Each leaf looks up its ancestors. Leaves that would find the same look once, as the first.
         chains = {}
         for node in masks.nodes(active & masks.with_always):
-            if leaves := active & masks.governed.get(node, 0):
+            if leaves := active & masks.always_leaves.get(node, 0):
                 first = (leaves & -leaves).bit_length()
                 chains[first] = [edge for above in node.lineage() for edge in above.always]
         self.eventless = [chains[first] for first in sorted(chains)]
-        self.offers: dict[str, Offers] = {}
+        self.candidates: dict[str, Candidates] = {}
         self.plans: dict[tuple[Edge, ...], Plan] = {}
 
     def __contains__(self, node: Node) -> bool:
@@ -54,7 +54,7 @@ class Configuration:
             self._paths = sorted(leaf.path for leaf in leaves)
         return self._paths
 
-    def offer(self, event: str) -> Offers:
+    def find_candidates(self, event: str) -> Candidates:
         found: list[tuple[list[Edge], int, int]] = []
         keys = descriptors(event)
         nodes = self._masks.nodes(self.active & self._masks.listening(keys))
@@ -64,21 +64,21 @@ class Configuration:
                 while first and found[first - 1][0][0].source in node:
                     first -= 1
                 found.append((edges, first, len(found)))
-        if len(self.offers) >= _MOST_KEPT:
-            self.offers.clear()
-        self.offers[event] = offers = tuple(found)
-        return offers
+        if len(self.candidates) >= _MOST_KEPT:
+            self.candidates.clear()
+        self.candidates[event] = candidates = tuple(found)
+        return candidates
 
 
 class Plan:
     """One microstep: what to call, and what is active afterwards."""
 
-    __slots__ = ("calls", "changes", "notes", "remembers", "target")
+    __slots__ = ("calls", "changes", "history_updates", "notes", "target")
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.notes: list[tuple[str, str, Call | None]] = []  # for the trace
-        self.remembers: dict[Node, list[Node]] = {}
+        self.history_updates: dict[Node, list[Node]] = {}
         self.target: Configuration
         self.changes = False  # if not, `always` is not tried again
 
@@ -91,9 +91,9 @@ class Plan:
             self.notes.append((call.kind, call.name, call))
             self.changes |= call.kind == "reducer"
 
-    def chore(self, name: str, *params: Any) -> None:
+    def engine_call(self, name: str, *params: Any) -> None:
         """Have the engine's method of this name called."""
-        self.calls.append(Call("chore", name, params))
+        self.calls.append(Call("engine", name, params))
 
 
 class Planner:
@@ -101,7 +101,7 @@ class Planner:
         self._root = tree.root
         self._masks = Masks(tree)
         self._configurations: dict[int, Configuration] = {}
-        self.nowhere = self.configuration(0)
+        self.empty = self.configuration(0)
         self.start = (Edge(tree.root, "", "", None, [], True, [tree.root]),)
 
     def configuration(self, active: int) -> Configuration:
@@ -116,29 +116,29 @@ class Planner:
 
     def plan(self, source: Configuration, chosen: tuple[Edge, ...], history: History) -> Plan:
         masks = self._masks
-        plan, way = Plan(), _Way(self._root, masks, source.active, history)
-        edges, left = way.without_conflicts(chosen)
+        plan, sets = Plan(), _TransitionSets(self._root, masks, source.active, history)
+        edges, left = sets.without_conflicts(chosen)
         for node in reversed(masks.nodes(left)):
-            plan.remembers |= way.memories(node)
+            plan.history_updates |= sets.history_updates(node)
             _leave(plan, node)
         for edge in edges:
             plan.call(edge.actions)
-        way.history = ChainMap(plan.remembers, history)  # type: ignore[arg-type]
+        sets.history = ChainMap(plan.history_updates, history)  # type: ignore[arg-type]
         active = source.active & ~left
-        for node, by_default in way.entries(edges):
+        for node, by_default in sets.entries(edges):
             active |= 1 << node.order
             _enter(plan, node, by_default)
             if node.kind == "final" and _complete(plan, node, masks, active):
                 for last in reversed(masks.nodes(active)):
                     _leave(plan, last)
         plan.target = self.configuration(active)
-        plan.changes |= active != source.active or bool(plan.remembers)
-        if not way.read_history and len(source.plans) < _MOST_KEPT:
+        plan.changes |= active != source.active or bool(plan.history_updates)
+        if not sets.read_history and len(source.plans) < _MOST_KEPT:
             source.plans[chosen] = plan
         return plan
 
 
-class _Way:
+class _TransitionSets:
     """The geometry of one microstep."""
 
     def __init__(self, root: Node, masks: Masks, active: int, history: History) -> None:
@@ -181,7 +181,7 @@ class _Way:
         domain = self._domain(edge)
         return self._active if domain is None else self._active & below(domain)
 
-    def memories(self, node: Node) -> dict[Node, list[Node]]:
+    def history_updates(self, node: Node) -> dict[Node, list[Node]]:
         if not node.histories:
             return {}
         inside = self._masks.nodes(self._active & below(node))
@@ -238,17 +238,17 @@ def _leave(plan: Plan, node: Node) -> None:
     plan.note("exit", node.path or node.id)
     plan.call(node.exit)
     if node.delays or node.invokes:
-        plan.chore("abandon", node)
+        plan.engine_call("cancel_activities", node)
 
 
 def _enter(plan: Plan, node: Node, by_default: bool) -> None:
     plan.note("enter", node.path or node.id)
     plan.call(node.entry)
     for event in node.delays:
-        plan.chore("arm", node, event)
+        plan.engine_call("start_timer", node, event)
     for id, call in node.invokes.items():
         plan.note("invoke", call.name)
-        plan.chore("invoke", node, id)
+        plan.engine_call("invoke", node, id)
     if by_default:
         plan.call(node.initial_actions)
 
@@ -257,11 +257,11 @@ def _complete(plan: Plan, final: Node, masks: Masks, active: int) -> bool:
     """Raise the done events that entering `final` brings. Returns whether the machine is done."""
     above = final.parent
     if above is not None and above.kind == "compound":
-        plan.chore("raise_event", f"xstate.done.state.{above.id}", final.output)
+        plan.engine_call("raise_event", f"xstate.done.state.{above.id}", final.output)
         above = above.parent
     while above is not None and above.kind == "parallel" and masks.is_done(above, active):
-        plan.chore("raise_event", f"xstate.done.state.{above.id}", None)
+        plan.engine_call("raise_event", f"xstate.done.state.{above.id}", None)
         above = above.parent
     if above is None:
-        plan.chore("finish", final)
+        plan.engine_call("finish", final)
     return above is None

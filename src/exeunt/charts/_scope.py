@@ -24,7 +24,7 @@ class Scope:
     _parent: Scope | None = None
     _deadline = inf
     _cancelled = False
-    _mortal = False  # whether a step need look at `cancelled` at all
+    _may_end = False  # whether a step need look at `cancelled` at all
 
     def __init__(self, values: Mapping[str, Any] | None = None, timeout: float | None = None):
         if values is not None:
@@ -34,7 +34,7 @@ class Scope:
         if timeout is not None:
             if type(timeout) not in (int, float) or not timeout >= 0:
                 raise ValueError(f"timeout={show(timeout)} is not seconds. Give 0 or more.")
-            self._deadline, self._mortal = monotonic() + timeout, True
+            self._deadline, self._may_end = monotonic() + timeout, True
 
     @property
     def values(self) -> Mapping[str, Any]:
@@ -48,13 +48,13 @@ class Scope:
 
     def cancel(self) -> None:
         """End it, and every scope made from it. Safe on any thread."""
-        self._cancelled = self._mortal = True
+        self._cancelled = self._may_end = True
 
     def child(self, values: Mapping[str, Any] | None = None, timeout: float | None = None) -> Scope:
         """A scope with these values added, which ends when this one does or sooner."""
         scope = Scope(values, timeout)
         scope._values = MappingProxyType({**self._values, **scope._values})
-        scope._parent, scope._mortal = self, True
+        scope._parent, scope._may_end = self, True
         return scope
 
     def __repr__(self) -> str:
@@ -84,7 +84,7 @@ class Scope:
         return None
 
 
-class Unending(Scope):
+class UncancellableScope(Scope):
     """The scope of a start, which always settles to the end."""
 
     def cancel(self) -> None:

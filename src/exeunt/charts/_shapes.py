@@ -10,7 +10,7 @@ from exeunt.charts._errors import ChartError, nearest, show
 from exeunt.charts._step import LONGEST_NAME
 
 _MOST_KEYS = 50
-_OF_THE_EDITOR = frozenset(
+_EDITOR_KEYS = frozenset(
     {"description", "meta", "tags", "types", "schema", "schemas", "$schema", "version", "systemId"}
 )
 # Ignoring these would change what the chart does.
@@ -42,7 +42,7 @@ def record(value: object, place: str, what: str, keys: frozenset[str]) -> dict[s
     if len(fields) > _MOST_KEYS:
         raise ChartError(f"It has over {_MOST_KEYS} keys, so it is not {what}.", place)
     for key in fields:
-        if key in keys or key in _OF_THE_EDITOR:
+        if key in keys or key in _EDITOR_KEYS:
             continue
         if key in _UNSUPPORTED:
             raise ChartError(_UNSUPPORTED[key], at(place, key))

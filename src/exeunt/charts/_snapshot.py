@@ -10,13 +10,21 @@ from typing import Any, get_args
 
 from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import check_bounded, detach
-from exeunt.charts._engine import Run
+from exeunt.charts._engine import StepRun
 from exeunt.charts._errors import ChartError, show
-from exeunt.charts._family import run_child
+from exeunt.charts._executor import run_child
 from exeunt.charts._masks import mask_of
 from exeunt.charts._matching import Entry, identify, match_invokes, match_timers, no_longer_invoked
 from exeunt.charts._shapes import choice, milliseconds
-from exeunt.charts._state import NO_WAITS, USUAL, Rest, Standing, Status, Wait, Waits
+from exeunt.charts._state import (
+    DEFAULT_EXTRAS,
+    NO_ACTIVITIES,
+    Activities,
+    Activity,
+    Extras,
+    InstanceState,
+    Status,
+)
 from exeunt.charts._step import Delay, Event, Invocation
 from exeunt.charts._tree import Node
 from exeunt.charts._values import flatten, flatten_context, rebuild
@@ -25,38 +33,38 @@ FORMAT = 1
 RESTORE = Event("xstate.restore")
 
 
-def take(machine: CompiledMachine, standing: Standing) -> dict[str, Any]:
-    configuration, context, rest = standing
+def take(machine: CompiledMachine, instance_state: InstanceState) -> dict[str, Any]:
+    configuration, context, extras = instance_state
     snapshot = {
         "format": FORMAT,
         "machine": machine._tree.root.id,
-        "status": rest.status,
+        "status": extras.status,
         "states": configuration.paths.copy(),
         "context": flatten_context(context),
     }
-    if rest is not USUAL:
-        snapshot["output"], snapshot["serial"] = flatten(rest.output), rest.serial
-        snapshot["history"] = {h.path: [n.path for n in ns] for h, ns in rest.history.items()}
-        busy = dict.fromkeys(wait.node for wait in rest.waits)
+    if extras is not DEFAULT_EXTRAS:
+        snapshot["output"], snapshot["serial"] = flatten(extras.output), extras.serial
+        snapshot["history"] = {h.path: [n.path for n in ns] for h, ns in extras.history.items()}
+        busy = dict.fromkeys(activity.node for activity in extras.activities)
         indexes = {event: index for node in busy for index, event in enumerate(node.delays)}
-        snapshot["running"] = [_take_wait(wait, indexes) for wait in rest.waits]
-        if over := [entry for node in busy for entry in _over(node, rest.waits)]:
+        snapshot["running"] = [_take_activity(activity, indexes) for activity in extras.activities]
+        if over := [entry for node in busy for entry in _over(node, extras.activities)]:
             snapshot["over"] = over
     return snapshot
 
 
-def _over(node: Node, waits: Waits) -> Iterator[dict[str, Any]]:
+def _over(node: Node, activities: Activities) -> Iterator[dict[str, Any]]:
     """The delays and invokes of an active state that are not running."""
     for event in node.delays:
-        if waits.timer(node, event) is None:
+        if activities.timer(node, event) is None:
             yield {"state": node.path, "after": event}
     for id, call in node.invokes.items():
-        if waits.invoked(id) is None:
+        if activities.invoked(id) is None:
             yield {"state": node.path, **identify(id, call)}
 
 
-def _take_wait(wait: Wait, indexes: dict[str, int]) -> dict[str, Any]:
-    node, item, inner = wait
+def _take_activity(activity: Activity, indexes: dict[str, int]) -> dict[str, Any]:
+    node, item, inner = activity
     saved: dict[str, Any] = {"token": item.token, "state": node.path}
     if isinstance(item, Delay):
         index = indexes[item.event]
@@ -70,7 +78,7 @@ def _take_wait(wait: Wait, indexes: dict[str, int]) -> dict[str, Any]:
     return saved
 
 
-def restore(snapshot: Any, run: Run) -> None:
+def restore(snapshot: Any, run: StepRun) -> None:
     """Work: become what `snapshot` says. Only child factories are called."""
     if not isinstance(snapshot, Mapping) or type(snapshot.get("format")) is not int:
         raise ChartError(f"{show(snapshot)} is not a snapshot. Pass what snapshot() returned.")
@@ -87,7 +95,7 @@ def restore(snapshot: Any, run: Run) -> None:
         raise ChartError(f"The snapshot does not fit this machine: {show(error)}") from error
 
 
-def _restore(snapshot: Mapping[str, Any], run: Run) -> None:
+def _restore(snapshot: Mapping[str, Any], run: StepRun) -> None:
     machine = run.machine
     if snapshot["machine"] != (id := machine._tree.root.id):
         raise ChartError(f"The snapshot is of {show(snapshot['machine'])}, not {show(id)}.")
@@ -98,7 +106,7 @@ def _restore(snapshot: Mapping[str, Any], run: Run) -> None:
             where = show(node.path or node.id)
             raise ChartError(f"The snapshot's states do not fit what is now inside {where}.")
     run.configuration = machine._planner.configuration(mask_of(active))
-    waits = _restore_waits(snapshot, run)
+    activities = _restore_activities(snapshot, run)
     history = {}
     for path, paths in snapshot.get("history", {}).items():
         if (node_of_history := machine._tree.find(path)) is not None:
@@ -107,8 +115,8 @@ def _restore(snapshot: Mapping[str, Any], run: Run) -> None:
     output, serial = detach(snapshot.get("output")), int(snapshot.get("serial", 0))
     if status == "done" and output == snapshot["context"]:
         output = _context(machine, output)
-    rest = Rest(status, output, history, waits, serial, run.rest.hosted)
-    run.rest = USUAL if rest == USUAL else rest
+    extras = Extras(status, output, history, activities, serial, run.extras.hosted)
+    run.extras = DEFAULT_EXTRAS if extras == DEFAULT_EXTRAS else extras
     run.context, run.event = _context(machine, snapshot["context"]), RESTORE
 
 
@@ -122,7 +130,7 @@ def _remembered(nodes: list[Node]) -> list[Node]:
     return nodes
 
 
-def _restore_waits(snapshot: Mapping[str, Any], run: Run) -> Waits:
+def _restore_activities(snapshot: Mapping[str, Any], run: StepRun) -> Activities:
     running = snapshot.get("running", ())
     stored: dict[Node, list[Entry]] = defaultdict(list)
     for saved in (*running, *snapshot.get("over", ())):
@@ -133,38 +141,38 @@ def _restore_waits(snapshot: Mapping[str, Any], run: Run) -> Waits:
     for node, entries in stored.items():
         names |= match_timers(node, [entry for entry in entries if "after" in entry])
         names |= match_invokes(node, [entry for entry in entries if "after" not in entry])
-    waits = Waits() if names else NO_WAITS
+    activities = Activities() if names else NO_ACTIVITIES
     for saved in running:
         if (token := str(saved["token"])) in names:
-            waits.put(_restore_wait(saved, token, names[token], run))
-    return waits
+            activities.put(_restore_activity(saved, token, names[token], run))
+    return activities
 
 
-def _restore_wait(saved: Entry, token: str, name: str, run: Run) -> Wait:
+def _restore_activity(saved: Entry, token: str, name: str, run: StepRun) -> Activity:
     node = _node(run.machine, saved["state"])
     if "after" in saved:
         # The timer of a delay that has been edited keeps the old length.
         if (delay := milliseconds(saved["milliseconds"])) is None:
             raise ValueError("a timer has no length")
-        return Wait(node, Delay(token, name, delay))
+        return Activity(node, Delay(token, name, delay))
     run.context, run.event = _context(run.machine, saved["context"]), Event(*detach(saved["event"]))
     item = run.invocation(node.invokes[name], token, name)
     if "child" in saved and (item.machine is None or item.machine.id != saved["child"]["machine"]):
         raise no_longer_invoked(saved)
-    if item.machine is None or run.rest.hosted:
-        return Wait(node, item)
-    return Wait(node, item, _restore_child(saved.get("child"), item, run))
+    if item.machine is None or run.extras.hosted:
+        return Activity(node, item)
+    return Activity(node, item, _restore_child(saved.get("child"), item, run))
 
 
-def _restore_child(snapshot: Any, item: Invocation, run: Run) -> Standing:
+def _restore_child(snapshot: Any, item: Invocation, run: StepRun) -> InstanceState:
     assert item.machine is not None
     if snapshot is None:
         raise ChartError(
             f"The snapshot lacks the child {show(item.id)}, which its host was running."
         )
-    unborn = (item.machine._planner.nowhere, item.machine._context, USUAL)
-    child = run_child(run, item, unborn, RESTORE, partial(restore, snapshot))
-    return child.configuration, child.context, child.rest
+    unstarted = (item.machine._planner.empty, item.machine._context, DEFAULT_EXTRAS)
+    child = run_child(run, item, unstarted, RESTORE, partial(restore, snapshot))
+    return child.configuration, child.context, child.extras
 
 
 def _node(machine: CompiledMachine, path: str) -> Node:

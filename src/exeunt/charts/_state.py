@@ -15,15 +15,15 @@ from exeunt.charts._tree import Node
 Status = Literal["active", "done", "error"]
 
 
-class Wait(NamedTuple):
+class Activity(NamedTuple):
     """A timer, a service or a child that an active state has running."""
 
     node: Node
     item: Delay | Invocation
-    inner: Standing | None = None  # of a child that runs within its parent's steps
+    inner: InstanceState | None = None  # of a child that runs within its parent's steps
 
 
-class Waits:
+class Activities:
     """All that a machine has running, in the order in which it began.
 
     Only the run that has made it, by `copy`, may change it.
@@ -32,69 +32,73 @@ class Waits:
     __slots__ = ("_by_token", "_tokens")
 
     def __init__(self) -> None:
-        self._by_token: dict[str, Wait] = {}
+        self._by_token: dict[str, Activity] = {}
         self._tokens: dict[object, str] = {}  # by an invoke's id, or a timer's state and event
 
-    def __iter__(self) -> Iterator[Wait]:
+    def __iter__(self) -> Iterator[Activity]:
         return iter(self._by_token.values())
 
-    def copy(self) -> Waits:
-        twin = object.__new__(Waits)
-        twin._by_token, twin._tokens = self._by_token.copy(), self._tokens.copy()
-        return twin
+    def copy(self) -> Activities:
+        clone = object.__new__(Activities)
+        clone._by_token, clone._tokens = self._by_token.copy(), self._tokens.copy()
+        return clone
 
-    def get(self, token: str | None) -> Wait | None:
+    def get(self, token: str | None) -> Activity | None:
         return self._by_token.get(token or "")
 
-    def invoked(self, id: str) -> Wait | None:
+    def invoked(self, id: str) -> Activity | None:
         return self.get(self._tokens.get(id))
 
-    def timer(self, node: Node, event: str) -> Wait | None:
+    def timer(self, node: Node, event: str) -> Activity | None:
         return self.get(self._tokens.get((node, event)))
 
-    def put(self, wait: Wait) -> None:
-        self._by_token[wait.item.token] = wait
-        self._tokens[_key(wait)] = wait.item.token
+    def put(self, activity: Activity) -> None:
+        self._by_token[activity.item.token] = activity
+        self._tokens[_key(activity)] = activity.item.token
 
-    def remove(self, wait: Wait) -> None:
-        del self._by_token[wait.item.token]
-        self._tokens.pop(_key(wait), None)
+    def remove(self, activity: Activity) -> None:
+        del self._by_token[activity.item.token]
+        self._tokens.pop(_key(activity), None)
 
-    def remove_all_of(self, node: Node) -> list[Wait]:
+    def remove_all_of(self, node: Node) -> list[Activity]:
         removed = []
         for key in (*node.invokes, *zip(repeat(node), node.delays)):
-            if (wait := self.get(self._tokens.get(key))) and wait.node is node:
-                del self._tokens[key], self._by_token[wait.item.token]
-                removed.append(wait)
+            if (activity := self.get(self._tokens.get(key))) and activity.node is node:
+                del self._tokens[key], self._by_token[activity.item.token]
+                removed.append(activity)
         return removed
 
 
-def _key(wait: Wait) -> object:
-    return (wait.node, wait.item.event) if isinstance(wait.item, Delay) else wait.item.id
+def _key(activity: Activity) -> object:
+    return (
+        (activity.node, activity.item.event)
+        if isinstance(activity.item, Delay)
+        else activity.item.id
+    )
 
 
-NO_WAITS = Waits()
+NO_ACTIVITIES = Activities()
 
 
-class Rest(NamedTuple):
+class Extras(NamedTuple):
     """What most steps leave alone."""
 
     status: Status = "active"
     output: Any = None  # or the error
     history: History = MappingProxyType({})
-    waits: Waits = NO_WAITS
+    activities: Activities = NO_ACTIVITIES
     serial: int = 0  # the last token given out. None is given twice, so a stale one finds nothing
     hosted: bool = False  # the host runs its children
 
 
-Standing: TypeAlias = tuple[Configuration, Any, Rest]  # the second is the context
+InstanceState: TypeAlias = tuple[Configuration, Any, Extras]  # the second is the context
 
-USUAL = Rest()
+DEFAULT_EXTRAS = Extras()
 
 
-def running(rest: Rest, prefix: str = "") -> Iterator[Delay | Invocation]:
+def running(extras: Extras, prefix: str = "") -> Iterator[Delay | Invocation]:
     """What the host must keep going. A child's tokens begin with its own, as in "3/1"."""
-    for _, item, inner in rest.waits:
+    for _, item, inner in extras.activities:
         if inner is not None:
             yield from running(inner[2], f"{prefix}{item.token}/")
         else:

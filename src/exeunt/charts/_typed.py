@@ -12,7 +12,7 @@ from exeunt.charts._step import Step
 C = TypeVar("C")
 
 # A function, a name that `Machine` binds, or the config's own {"type": ..., "params": ...}.
-Mention: TypeAlias = Callable[[Step[C]], object] | str | Mapping[str, Any]
+CallbackRef: TypeAlias = Callable[[Step[C]], object] | str | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Assign(Generic[C]):
     reducer: Callable[[Step[C]], C]
 
 
-Actions: TypeAlias = Sequence[Mention[C] | Assign[C]]
+Actions: TypeAlias = Sequence[CallbackRef[C] | Assign[C]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Transition(Generic[C]):
 
     target: str | Sequence[str] | None = None
     _: KW_ONLY
-    guard: Mention[C] | None = None
+    guard: CallbackRef[C] | None = None
     actions: Actions[C] = ()
     reenter: bool = False
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from exeunt._hosting import conclude
 from exeunt.charts import ChartError, Instance, Machine, Result, Scope, StepError
-from exeunt.durable._running import Running, identity, waits_of
+from exeunt.durable._recorded import Running, activities_of, identity
 from exeunt.store import Stream
 from exeunt.store._values import (
     CheckedDict,
@@ -75,7 +75,7 @@ class Journal:
             self.step = self._tip_step = max(records)
             timers = (timer.token for timer in instance.timers)
             self.due = self._tip_due = {t: running.due[t] for t in timers if t in running.due}
-            self._tip_tokens = set(waits_of(instance.snapshot()))
+            self._tip_tokens = set(activities_of(instance.snapshot()))
             self._is_outdated, self._passing = running.is_outdated, None
             self.outbox = {key: items[key][2] for key in sorted(items, key=lambda k: items[k][:2])}
         return bool(records)
@@ -111,17 +111,19 @@ class Journal:
     ) -> Pending:
         step, snapshot = self._tip_step + 1, _storable_snapshot(instance)
         record = CheckedDict(do=input, states=snapshot["states"], digest=_digest(snapshot))
-        due, items, waits = {}, {}, {}
+        due, items, activities = {}, {}, {}
         if snapshot.get("running"):
             now, known = time.time(), self._tip_due
             due = {
                 t.token: known.get(t.token, now + t.milliseconds / 1000) for t in instance.timers
             }
-            waits, old = waits_of(snapshot), self._tip_tokens
+            activities, old = activities_of(snapshot), self._tip_tokens
             record["due"] = due
-            record["began"] = {token: identity(waits[token]) for token in waits if token not in old}
-            if len(waits) > len(due):
-                record["invokes"] = [token for token in waits if token not in due]
+            record["began"] = {
+                token: identity(activities[token]) for token in activities if token not in old
+            }
+            if len(activities) > len(due):
+                record["invokes"] = [token for token in activities if token not in due]
         for index, effect in enumerate(effects):
             items[f"{step}:{index}"] = CheckedList([step, index, as_json(effect, "An effect")])
         is_lasting = self._is_outdated or not step % self._every
@@ -134,7 +136,7 @@ class Journal:
             _supersedes=self._passing if has_checkpoint else None,
         )
         self.tip, self._tip_step, self._tip_due = instance, step, due
-        self._tip_tokens, self._is_outdated = set(waits) if waits else (), False
+        self._tip_tokens, self._is_outdated = set(activities) if activities else (), False
         if has_checkpoint:
             self._passing = None if is_lasting else step
         return written, instance, step, due, items
@@ -204,13 +206,13 @@ def _is_plain(context: object) -> bool:
 def _check_parts(snapshot: dict[str, Any]) -> None:
     if "running" in snapshot:
         check_exact(snapshot["output"], "The output")
-        for wait in snapshot["running"]:
-            if "invoke" in wait:
-                check_exact(wait["context"], "The context")
-                check_exact(wait["event"][1], "The payload or input that an invoke began with")
-            if "child" in wait:
-                check_exact(wait["child"]["context"], "The context")
-                _check_parts(wait["child"])
+        for activity in snapshot["running"]:
+            if "invoke" in activity:
+                check_exact(activity["context"], "The context")
+                check_exact(activity["event"][1], "The payload or input that an invoke began with")
+            if "child" in activity:
+                check_exact(activity["child"]["context"], "The context")
+                _check_parts(activity["child"])
 
 
 def _apply(instance: Instance[Any], method: str, name: str, value: Any, scope: Scope) -> Result:
@@ -225,5 +227,9 @@ def _digest(snapshot: dict[str, Any]) -> str:
 
 
 def _essence(snapshot: dict[str, Any]) -> list[Any]:
-    children = [_essence(wait["child"]) for wait in snapshot.get("running", ()) if "child" in wait]
+    children = [
+        _essence(activity["child"])
+        for activity in snapshot.get("running", ())
+        if "child" in activity
+    ]
     return [snapshot["states"], snapshot["status"], snapshot["context"], children]

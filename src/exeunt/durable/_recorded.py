@@ -14,25 +14,25 @@ from typing import Any
 
 from exeunt.charts import Delay, Instance, Invocation, Machine
 from exeunt.charts._matching import Entry, match_invokes, match_timers
-from exeunt.charts._state import Standing, Wait, Waits
+from exeunt.charts._state import Activities, Activity, InstanceState
 from exeunt.durable._due import match_times
 
 _IDENTITY = ("state", "after", "invoke", "src", "input")
 
 
-def waits_of(snapshot: Mapping[str, Any], prefix: str = "") -> dict[str, Entry]:
+def activities_of(snapshot: Mapping[str, Any], prefix: str = "") -> dict[str, Entry]:
     """Its timers and invokes, and its children's, by their whole tokens."""
-    waits = {}
-    for wait in snapshot.get("running", ()):
-        waits[token := prefix + wait["token"]] = wait
-        if "child" in wait:
-            waits |= waits_of(wait["child"], f"{token}/")
-    return waits
+    activities = {}
+    for activity in snapshot.get("running", ()):
+        activities[token := prefix + activity["token"]] = activity
+        if "child" in activity:
+            activities |= activities_of(activity["child"], f"{token}/")
+    return activities
 
 
-def identity(wait: Entry) -> dict[str, Any]:
+def identity(activity: Entry) -> dict[str, Any]:
     """What a record keeps of a timer or an invoke, so that it can be recognised."""
-    return {key: wait[key] for key in (*_IDENTITY, "milliseconds") if key in wait}
+    return {key: activity[key] for key in (*_IDENTITY, "milliseconds") if key in activity}
 
 
 class Running:
@@ -43,7 +43,7 @@ class Running:
         is_outdated: The records describe them otherwise than this machine does.
     """
 
-    _waits: dict[str, Entry]
+    _activities: dict[str, Entry]
     # By a child's prefix and a state: all that it began with, whether running or over.
     _entries: dict[tuple[str, str], list[tuple[str, Entry]]]
 
@@ -72,21 +72,21 @@ class Running:
             self._stored_as = {token: token for token in self.due}
             began = record.get("began", {})
             self._entries |= _by_state(began.items())
-            known = self._waits | began
+            known = self._activities | began
             tokens = (*self.due, *record.get("invokes", ()))
-            self._waits = {token: known[token] for token in tokens if token in known}
+            self._activities = {token: known[token] for token in tokens if token in known}
         self._record = record
 
     def align(self, instance: Instance[Any]) -> Instance[Any]:
         """The instance with just what is recorded, under the recorded tokens."""
-        if _names(waits_of(instance.snapshot())) == _names(self._waits):
+        if _names(activities_of(instance.snapshot())) == _names(self._activities):
             return instance
         self.is_outdated = True
-        standing = self._aligned(instance.machine, instance._standing, "")
-        return Instance(instance.machine, standing, ())
+        instance_state = self._aligned(instance.machine, instance._state, "")
+        return Instance(instance.machine, instance_state, ())
 
     def _adopt(self, snapshot: Mapping[str, Any]) -> None:
-        self._waits = waits_of(snapshot)
+        self._activities = activities_of(snapshot)
         self._entries = _by_state(_all_of(snapshot, ""))
 
     def _guess(self, instance: Instance[Any], stored: Mapping[str, float]) -> None:
@@ -104,35 +104,37 @@ class Running:
         self._adopt(instance.snapshot())
         for timer in timers:
             if timer.token not in kept:
-                del self._waits[timer.token]
+                del self._activities[timer.token]
 
-    def _aligned(self, machine: Machine[Any], standing: Standing, prefix: str) -> Standing:
-        configuration, context, rest = standing
-        found: dict[str, Wait | None] = {}
+    def _aligned(
+        self, machine: Machine[Any], instance_state: InstanceState, prefix: str
+    ) -> InstanceState:
+        configuration, context, extras = instance_state
+        found: dict[str, Activity | None] = {}
         for (owner, state), stored in self._entries.items():
-            if owner != prefix or self._waits.keys().isdisjoint(token for token, _ in stored):
+            if owner != prefix or self._activities.keys().isdisjoint(token for token, _ in stored):
                 continue
             node = machine._node(state) if state else machine._tree.root
-            entries = [self._entry(token, wait) for token, wait in stored]
+            entries = [self._entry(token, activity) for token, activity in stored]
             for token, event in match_timers(node, [e for e in entries if "after" in e]).items():
-                found[token] = rest.waits.timer(node, event)
+                found[token] = extras.activities.timer(node, event)
             for token, id in match_invokes(node, [e for e in entries if "after" not in e]).items():
-                found[token] = rest.waits.invoked(id)
-        waits = Waits()
+                found[token] = extras.activities.invoked(id)
+        activities = Activities()
         for token in sorted(found, key=int):
-            if (wait := found[token]) is not None:
-                item: Delay | Invocation = replace(wait.item, token=token)
-                inner = wait.inner
+            if (activity := found[token]) is not None:
+                item: Delay | Invocation = replace(activity.item, token=token)
+                inner = activity.inner
                 if inner is not None and isinstance(item, Invocation) and item.machine is not None:
                     inner = self._aligned(item.machine, inner, f"{prefix}{token}/")
-                waits.put(Wait(wait.node, item, inner))
-        serial = max([rest.serial, *map(int, found)])
-        return configuration, context, rest._replace(waits=waits, serial=serial)
+                activities.put(Activity(activity.node, item, inner))
+        serial = max([extras.serial, *map(int, found)])
+        return configuration, context, extras._replace(activities=activities, serial=serial)
 
-    def _entry(self, token: str, wait: Entry) -> Entry:
+    def _entry(self, token: str, activity: Entry) -> Entry:
         """As a snapshot has it: one that is over has no token."""
-        entry = {key: value for key, value in wait.items() if key != "token"}
-        return entry | {"token": token.rpartition("/")[2]} if token in self._waits else entry
+        entry = {key: value for key, value in activity.items() if key != "token"}
+        return entry | {"token": token.rpartition("/")[2]} if token in self._activities else entry
 
 
 def _is_nameless(record: Mapping[str, Any]) -> bool:
@@ -140,19 +142,23 @@ def _is_nameless(record: Mapping[str, Any]) -> bool:
     return "due" in record and "began" not in record
 
 
-def _names(waits: Mapping[str, Entry]) -> dict[str, list[Any]]:
-    return {token: [wait.get(key) for key in _IDENTITY] for token, wait in waits.items()}
+def _names(activities: Mapping[str, Entry]) -> dict[str, list[Any]]:
+    return {
+        token: [activity.get(key) for key in _IDENTITY] for token, activity in activities.items()
+    }
 
 
 def _all_of(snapshot: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Entry]]:
-    for wait in (*snapshot.get("running", ()), *snapshot.get("over", ())):
-        yield (token := prefix + wait.get("token", "")), wait
-        if "child" in wait:
-            yield from _all_of(wait["child"], f"{token}/")
+    for activity in (*snapshot.get("running", ()), *snapshot.get("over", ())):
+        yield (token := prefix + activity.get("token", "")), activity
+        if "child" in activity:
+            yield from _all_of(activity["child"], f"{token}/")
 
 
-def _by_state(waits: Iterable[tuple[str, Entry]]) -> dict[tuple[str, str], list[tuple[str, Entry]]]:
+def _by_state(
+    activities: Iterable[tuple[str, Entry]],
+) -> dict[tuple[str, str], list[tuple[str, Entry]]]:
     grouped = defaultdict(list)
-    for token, wait in waits:
-        grouped[token[: token.rfind("/") + 1], wait["state"]].append((token, wait))
+    for token, activity in activities:
+        grouped[token[: token.rfind("/") + 1], activity["state"]].append((token, activity))
     return dict(grouped)
