@@ -28,7 +28,7 @@ async def test_all_who_wait_on_a_frozen_session_share_one_deadline(store_url, mo
             errors = await asyncio.gather(*asked, return_exceptions=True)
             assert len(set(errors)) == 1 and "has not answered in 0.2 s" in str(errors[0])
             tune(monkeypatch, deadline=600)
-            await until(lambda: not store._writer._silence)
+            await until(lambda: not store._writer._timeout_error)
             await stream.claim()  # on a new session, though the old one has the lock
             await stream.write(put={"k": 3})
         assert await stream.items() == {"k": 3}

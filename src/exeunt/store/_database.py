@@ -182,5 +182,5 @@ class Database(ABC):
         """Whether one of `errors` would have met any other write too."""
 
     @abstractmethod
-    def explain(self, error: Exception) -> StoreError:
+    def to_store_error(self, error: Exception) -> StoreError:
         """Put one of `errors` into words, and close a connection that it has ruined."""

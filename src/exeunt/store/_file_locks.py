@@ -138,7 +138,7 @@ class FileLocks:
                 file.path.unlink()
         descriptors, self._database, self._shm = self._descriptors(), None, None
         if descriptors:
-            _put_away(descriptors)
+            _close_when_unused(descriptors)
 
     def let_go(self) -> None:
         """In a fork, which has no POSIX locks to lose."""
@@ -220,7 +220,7 @@ def _descriptor(path: str) -> int:
         return os.open(path, os.O_RDWR)
 
 
-def _put_away(descriptors: list[int]) -> None:
+def _close_when_unused(descriptors: list[int]) -> None:
     """Close these, and earlier ones, unless this process has their file open for something else."""
     with _spare_lock, suppress(OSError):
         _spare.extend(descriptors)

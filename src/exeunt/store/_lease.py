@@ -57,17 +57,17 @@ class Claim:
         was_taken: Another writer has had the stream since.
     """
 
-    __slots__ = ("epoch", "is_held", "is_sure", "kind", "loop", "name", "on_lost", "was_taken")
+    __slots__ = ("epoch", "is_held", "kind", "loop", "may_write", "name", "on_lost", "was_taken")
 
     loop: asyncio.AbstractEventLoop  # of its last `claim()`
 
     def __init__(self, name: str, kind: str, on_lost: OnLost | None) -> None:
         self.name, self.kind, self.on_lost = name, kind, on_lost
         self.epoch: int | None = None
-        self.is_held = self.is_sure = self.was_taken = False
+        self.is_held = self.may_write = self.was_taken = False
 
 
-class Wait(NamedTuple):
+class TakeoverWait(NamedTuple):
     """Until when a claim's last holder may be acting, and its registration if it has lapsed."""
 
     until: float
@@ -102,7 +102,7 @@ class Lease:
         self._has_lock = self._is_registered = False
         self._db.connect()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Unless a claim has been taken or the lock lost, it writes nothing."""
         db, began = self._db, time.monotonic()
         has_lock = db.hold_lock()
@@ -131,13 +131,13 @@ class Lease:
             if name not in epochs:
                 self._taken(claim)
             elif epochs[name] != claim.epoch:
-                claim.is_sure = False
+                claim.may_write = False
 
     def refusal(self, claim: Claim) -> StoreError | None:
         """Why it may not write, as of the last `check`."""
         if claim.was_taken:
             return _fenced(claim)
-        if not claim.is_sure:
+        if not claim.may_write:
             return StoreError(f"{claim.name!r} is not claimed, or must be again after an error.")
         return None
 
@@ -150,7 +150,7 @@ class Lease:
         if db.can_lose_lock and time.monotonic() - self._confirmed_at > TERM:
             for claim in [claim for claim in list(self.claims.values()) if claim.is_held]:
                 why = f"has been out of reach for {TERM:g} s, so another may have {claim.name!r}."
-                self._tell(claim, StoreError(f"{db.label} {why}"))
+                self._notify_lost(claim, StoreError(f"{db.label} {why}"))
 
     def end(self) -> None:
         """Say that there is no one to wait for. Closing the connection frees the claims."""
@@ -163,12 +163,12 @@ class Lease:
 
     # Taking claims and letting them go.
 
-    def take(self, wanted: list[tuple[Claim, bool]]) -> list[StoreError | Wait | None]:
+    def take(self, wanted: list[tuple[Claim, bool]]) -> list[StoreError | TakeoverWait | None]:
         """Claim several streams, each with its `take_over`, in one commit. `grant` must follow."""
         db, names = self._db, sorted(claim.name for claim, _ in wanted)
-        verdicts: list[StoreError | Wait | None] = []
+        verdicts: list[StoreError | TakeoverWait | None] = []
         won: list[tuple[Claim, int]] = []
-        standing_of = cache(self._standing_of)
+        liveness_of = cache(self._liveness_of)
         self._wait_for_dying([claim.name for claim, take_over in wanted if not take_over])
         with db.transaction():
             new = sorted((claim.name, claim.kind) for claim, _ in wanted)
@@ -182,9 +182,9 @@ class Lease:
                 if owner != db.owner and name in self.claims:
                     self._taken(self.claims[name])
                 if owner is None or owner == db.owner:
-                    holder: Wait | bool = self.claims.get(name, claim) is not claim
+                    holder: TakeoverWait | bool = self.claims.get(name, claim) is not claim
                 else:
-                    holder = standing_of(owner)
+                    holder = liveness_of(owner)
                 if kind != claim.kind or (holder is True and not take_over):
                     verdicts.append(_refuse(claim, kind))
                     continue
@@ -192,7 +192,7 @@ class Lease:
                 if holder is not False:
                     notices.append(_item(_NOTICES, name, str(owner)))
                 if holder is True or name in noticed:
-                    holder = Wait(0)
+                    holder = TakeoverWait(0)
                 verdicts.append(holder or None)
             db.run_many(_ADD, notices)
             sql = "UPDATE exeunt_streams SET owner = ?, epoch = epoch + 1 WHERE name IN ({})"
@@ -206,9 +206,9 @@ class Lease:
             if (rival := self.claims.get(claim.name, claim)) is not claim:
                 self._taken(rival)
             claim.epoch, claim.was_taken, self.claims[claim.name] = epoch, False, claim
-        return [self._timed(one) if isinstance(one, Wait) else one for one in verdicts]
+        return [self._timed(one) if isinstance(one, TakeoverWait) else one for one in verdicts]
 
-    def finish_waits(self, waits: dict[Claim, Wait]) -> dict[Claim, StoreError | None]:
+    def finish_waits(self, waits: dict[Claim, TakeoverWait]) -> dict[Claim, StoreError | None]:
         """Those whose last holder has stopped, or must have. `grant` must follow."""
         db, now = self._db, time.monotonic()
         gone = {
@@ -232,12 +232,12 @@ class Lease:
 
     def grant(self, claim: Claim) -> None:
         with self._mutex:
-            claim.is_held = claim.is_sure = True
+            claim.is_held = claim.may_write = True
 
     def release(self, claim: Claim) -> None:
         """`write_releases` tells the database, now or at a later heartbeat."""
         with self._mutex:
-            claim.is_held = claim.is_sure = claim.was_taken = False
+            claim.is_held = claim.may_write = claim.was_taken = False
         if self.claims.get(claim.name) is claim:
             del self.claims[claim.name]
             self._unreleased.add(claim.name)
@@ -259,7 +259,7 @@ class Lease:
                 if not _is_dead(self._registration(owner)):
                     db.wait_for_unlock(owner)
 
-    def _standing_of(self, owner: int) -> Wait | bool:
+    def _liveness_of(self, owner: int) -> TakeoverWait | bool:
         """`True` if it holds its claims, `False` if it has ended, and else it has lapsed."""
         db = self._db
         if _is_dead(self._registration(owner)):  # even if a fork of it has kept its lock
@@ -269,7 +269,7 @@ class Lease:
         registration = self._registration(owner)
         if registration is None or _is_dead(registration):
             return False
-        return Wait(0, (owner, registration))
+        return TakeoverWait(0, (owner, registration))
 
     def _registration(self, owner: int) -> str | None:
         if not self._db.can_lose_lock:
@@ -292,7 +292,7 @@ class Lease:
         sql = "SELECT key FROM exeunt_items WHERE stream = ? AND key IN ({})"
         return {name for (name,) in self._db.run_for(sql, names, _NOTICES)}
 
-    def _timed(self, wait: Wait) -> Wait:
+    def _timed(self, wait: TakeoverWait) -> TakeoverWait:
         """A wait counts from the commit of its notice. One lapse is waited out once."""
         until = time.monotonic() + LONGEST_WAIT
         if wait.lapsed is not None:
@@ -309,17 +309,19 @@ class Lease:
     def _taken(self, claim: Claim) -> None:
         del self.claims[claim.name]
         claim.was_taken = True
-        self._tell(claim, _fenced(claim), even_if_lapsed=True)
+        self._notify_lost(claim, _fenced(claim), even_if_lapsed=True)
 
-    def _tell(self, claim: Claim, error: StoreError, *, even_if_lapsed: bool = False) -> None:
+    def _notify_lost(
+        self, claim: Claim, error: StoreError, *, even_if_lapsed: bool = False
+    ) -> None:
         with self._mutex:
-            was_held, claim.is_held, claim.is_sure = claim.is_held, False, False
+            was_held, claim.is_held, claim.may_write = claim.is_held, False, False
             if claim.on_lost is not None and (was_held or even_if_lapsed):
                 with suppress(RuntimeError):  # its loop has closed
-                    claim.loop.call_soon_threadsafe(self._call_holder, claim, error)
+                    claim.loop.call_soon_threadsafe(self._call_on_lost, claim, error)
                     self._stopping[claim.name] += 1
 
-    def _call_holder(self, claim: Claim, error: StoreError) -> None:
+    def _call_on_lost(self, claim: Claim, error: StoreError) -> None:
         assert claim.on_lost is not None
         stopping = claim.on_lost(error)
         if inspect.isawaitable(stopping):

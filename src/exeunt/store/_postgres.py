@@ -151,7 +151,7 @@ class Postgres(Database):
         waits = (psycopg.errors.LockNotAvailable, psycopg.errors.QueryCanceled)
         return self._connection is None or self._connection.closed or isinstance(error, waits)
 
-    def explain(self, error: Exception) -> StoreError:
+    def to_store_error(self, error: Exception) -> StoreError:
         text = " ".join(str(error).split())
         if self._connection is None or self._connection.closed:
             self.close()

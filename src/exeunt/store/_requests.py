@@ -46,7 +46,7 @@ def in_groups(requests: list[Request]) -> list[list[Request]]:
     return [group for number in sorted(rounds) for group in rounds[number].values()]
 
 
-def hand_back(answers: Iterable[Answer]) -> None:
+def resolve_futures(answers: Iterable[Answer]) -> None:
     """Resolve the requests' futures, with one wake-up of each loop. Safe on any thread."""
     for loop, some in groupby(answers, lambda answer: answer[0].future.get_loop()):
         with suppress(RuntimeError):  # the loop has closed

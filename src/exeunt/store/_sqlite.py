@@ -93,13 +93,13 @@ class Sqlite(Database):
                 if is_sound:
                     return
                 is_retry = True
-                self._set_patience(deadline - time.monotonic())  # the tries share one deadline
+                self._set_busy_timeout(deadline - time.monotonic())  # the tries share one deadline
                 locks.end_writing()
                 if time.monotonic() > deadline:
                     raise BlockingIOError("database is locked")
         finally:
             if is_retry:
-                self._set_patience(_PATIENCE)
+                self._set_busy_timeout(_PATIENCE)
 
     def end_writing(self) -> None:
         self._is_writing = False
@@ -148,7 +148,7 @@ class Sqlite(Database):
     def is_outage(self, error: Exception) -> bool:
         return _code(error) == sqlite3.SQLITE_BUSY
 
-    def explain(self, error: Exception) -> StoreError:
+    def to_store_error(self, error: Exception) -> StoreError:
         if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             return self.damaged(error)
         what = {
@@ -172,7 +172,7 @@ class Sqlite(Database):
             else:
                 return
 
-    def _set_patience(self, seconds: float) -> None:
+    def _set_busy_timeout(self, seconds: float) -> None:
         self.run(f"PRAGMA busy_timeout = {max(0, round(seconds * 1000))}")
 
     def _let_go(self) -> None:

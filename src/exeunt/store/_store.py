@@ -12,7 +12,7 @@ from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, OnLost
 from exeunt.store._sqlite import Sqlite
 from exeunt.store._stream import Stream, check_name
-from exeunt.store._writer import Writer
+from exeunt.store._writer import WriterThread
 
 
 @final
@@ -25,12 +25,12 @@ class Store:
 
     def __init__(self, url: str) -> None:
         self._database = _database(url)
-        self._opened: Writer | None = None
+        self._opened: WriterThread | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened is not None:
             raise RuntimeError("A store can be entered only once. Make a new one.")
-        self._opened = writer = Writer(self._database)
+        self._opened = writer = WriterThread(self._database)
         try:
             await writer.submit("read", None, lambda: None)  # which connects
         except BaseException:
@@ -63,7 +63,7 @@ class Store:
         return sorted(name for (name,) in rows)
 
     @property
-    def _writer(self) -> Writer:
+    def _writer(self) -> WriterThread:
         if self._opened is None:
             raise StoreError(f"{self._database.label} is not open. Use it inside `async with`.")
         return self._opened

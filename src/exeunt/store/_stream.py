@@ -14,7 +14,7 @@ from exeunt.store._database import Row
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim
 from exeunt.store._values import encode
-from exeunt.store._writer import Writer
+from exeunt.store._writer import WriterThread
 
 LONGEST_NAME = 255
 
@@ -38,7 +38,7 @@ class Stream:
     Anyone may read. To write, `claim` it first.
     """
 
-    def __init__(self, writer: Writer, claim: Claim) -> None:
+    def __init__(self, writer: WriterThread, claim: Claim) -> None:
         self._writer = writer
         self._claim = claim
         self._name = claim.name

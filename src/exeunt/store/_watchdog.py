@@ -9,19 +9,19 @@ from collections.abc import Callable
 _TICK = 0.2
 # After this process has stood still, the writer thread gets so long to reach the database first.
 _GRACE = 0.7
-_MOST_PUT_OFF = 10
+_MOST_SKIPPED = 10
 
 
 class Watchdog:
-    """Calls `look` five times a second, but not just after a suspension or a long hold of the GIL.
+    """Calls `check` five times a second, but not just after a suspension or a long hold of the GIL.
 
     Args:
         progress: Changes with each answer from the database. Without one, stalls that follow each
             other put off only so many looks.
     """
 
-    def __init__(self, look: Callable[[], object], progress: Callable[[], object]) -> None:
-        self._look = look
+    def __init__(self, check: Callable[[], object], progress: Callable[[], object]) -> None:
+        self._check = check
         self._progress = progress
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="exeunt watchdog", daemon=True)
@@ -33,13 +33,13 @@ class Watchdog:
 
     def _run(self) -> None:
         last = quiet_until = time.monotonic()
-        progress, put_off = self._progress(), 0
+        progress, skipped = self._progress(), 0
         while not self._stopped.wait(_TICK):
             now = time.monotonic()
             if now - last > 2 * _TICK:
                 quiet_until = now + _GRACE
             last = now
             if progress != (progress := self._progress()) or now >= quiet_until:
-                put_off = 0
-            if now >= quiet_until or (put_off := put_off + 1) > _MOST_PUT_OFF:
-                self._look()
+                skipped = 0
+            if now >= quiet_until or (skipped := skipped + 1) > _MOST_SKIPPED:
+                self._check()

@@ -16,8 +16,8 @@ from exeunt import _forks
 from exeunt.store import _lease
 from exeunt.store._database import DEADLINE, Database, Row
 from exeunt.store._errors import StoreError
-from exeunt.store._lease import Claim, Lease, Wait
-from exeunt.store._requests import Answer, Kind, Request, hand_back, in_groups
+from exeunt.store._lease import Claim, Lease, TakeoverWait
+from exeunt.store._requests import Answer, Kind, Request, in_groups, resolve_futures
 from exeunt.store._watchdog import Watchdog
 
 _LARGEST_BATCH = 500
@@ -31,7 +31,7 @@ class _Failure(NamedTuple):
     is_outage: bool
 
 
-class Writer:
+class WriterThread:
     """Serves requests, and gives the lease its heartbeat between them.
 
     A request is answered once, by whichever thread takes it out of `_unanswered`: the watchdog
@@ -40,13 +40,13 @@ class Writer:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._lease = Lease(database, self._beat_now)
+        self._lease = Lease(database, self._heartbeat_now)
         self._queue: SimpleQueue[Request | None] = SimpleQueue()
         self._unanswered: dict[Request, bool] = {}
-        self._waiting: dict[Request, Wait] = {}  # claims, for their last holders
-        self._beat_at = self._poll_at = float("inf")
+        self._waiting: dict[Request, TakeoverWait] = {}  # claims, for their last holders
+        self._heartbeat_at = self._poll_at = float("inf")
         self._busy_since: float | None = None
-        self._silence: StoreError | None = None  # while the running work is past its deadline
+        self._timeout_error: StoreError | None = None  # while the running work is past its deadline
         self._is_down = False  # the last attempt found the database out of reach
         self._closing = self._closed = self._forked = False
         _forks.let_go_in_forks(self, lambda writer: setattr(writer, "_forked", True))
@@ -69,8 +69,8 @@ class Writer:
             raise self._closed_error()
         request = Request(kind, claim, work, asyncio.get_running_loop().create_future())
         self._unanswered[request] = True
-        if (silence := self._silence) is not None:
-            self._answer([(request, silence)])
+        if (timeout_error := self._timeout_error) is not None:
+            self._answer([(request, timeout_error)])
         elif self._is_down and kind in ("release", "close"):
             self._answer([(request, None)])  # neither is worth the wait for a connection
         self._queue.put(request)
@@ -92,12 +92,12 @@ class Writer:
     def _closed_error(self) -> StoreError:
         return StoreError(f"{self.database.label} is closed. Use it inside its `async with`.")
 
-    def _beat_now(self) -> None:
-        self._beat_at = 0
+    def _heartbeat_now(self) -> None:
+        self._heartbeat_at = 0
         self._queue.put(None)
 
     def _answer(self, answers: Iterable[Answer]) -> None:
-        hand_back([answer for answer in answers if self._unanswered.pop(answer[0], False)])
+        resolve_futures([answer for answer in answers if self._unanswered.pop(answer[0], False)])
 
     def _fail_unanswered(self, error: Exception, *spared: Kind) -> None:
         self._answer((one, error) for one in list(self._unanswered) if one.kind not in spared)
@@ -112,11 +112,11 @@ class Writer:
             error = StoreError(
                 f"{db.label} is out of reach: it has not answered in {deadline:g} s."
             )
-            self._silence, self._is_down = error, True
+            self._timeout_error, self._is_down = error, True
             self._fail_unanswered(error)
             db.interrupt()
         if self._busy_since is not since or since is None:
-            self._silence = None
+            self._timeout_error = None
 
     # On the writer thread.
 
@@ -130,7 +130,7 @@ class Writer:
         self._watchdog.stop()
 
     def _next_batch(self) -> list[Request]:
-        due = min(self._beat_at, self._poll_at) - time.monotonic()
+        due = min(self._heartbeat_at, self._poll_at) - time.monotonic()
         try:
             batch = [self._queue.get(timeout=min(max(0, due), _lease.HEARTBEAT))]
         except Empty:
@@ -140,10 +140,10 @@ class Writer:
         return [request for request in batch if request is not None]
 
     def _keep_lease(self) -> None:
-        if time.monotonic() >= self._beat_at:
-            self._beat_at = time.monotonic() + _lease.HEARTBEAT
+        if time.monotonic() >= self._heartbeat_at:
+            self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
             if self.database.is_connected:
-                self._attempt(self._lease.beat)
+                self._attempt(self._lease.heartbeat)
             elif not self._closing:
                 self._attempt(lambda: None)  # which connects
         if time.monotonic() >= self._poll_at:
@@ -159,26 +159,26 @@ class Writer:
         elif kind == "read":
             for request in group:
                 self._keep_lease()
-                self._together(lambda one: [one[0].work()], [request])
+                self._run_group(lambda one: [one[0].work()], [request])
         else:
-            self._together(self._write if kind == "write" else self._claim, group)
+            self._run_group(self._write if kind == "write" else self._claim, group)
 
-    def _together(self, work: Callable[[list[Request]], list[Any]], group: list[Request]) -> None:
+    def _run_group(self, work: Callable[[list[Request]], list[Any]], group: list[Request]) -> None:
         """If the group fails, its halves are tried, so that a bad request fails alone."""
-        _doubt([request for request in group if request not in self._unanswered])
+        _require_reclaim([request for request in group if request not in self._unanswered])
         if not (group := [request for request in group if request in self._unanswered]):
             return
         outcomes = self._attempt(work, group)
         if not isinstance(outcomes, _Failure):
             answers = zip(group, outcomes, strict=True)
-            self._answer(answer for answer in answers if not isinstance(answer[1], Wait))
+            self._answer(answer for answer in answers if not isinstance(answer[1], TakeoverWait))
         elif outcomes.is_outage or len(group) == 1:
-            _doubt(group)
+            _require_reclaim(group)
             self._answer((request, outcomes.error) for request in group)
         else:
             for half in (group[: len(group) // 2], group[len(group) // 2 :]):
                 self._keep_lease()
-                self._together(work, half)
+                self._run_group(work, half)
 
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         """Connect if need be, and return the work's result or a `_Failure`."""
@@ -186,17 +186,17 @@ class Writer:
         began = self._busy_since = time.monotonic()
         try:
             with db.in_use():
-                result = self._persist(partial(work, *args), began)
+                result = self._run_with_retries(partial(work, *args), began)
         except db.errors as error:
             is_outage = db.is_outage(error)
-            explained = db.explain(error)
+            explained = db.to_store_error(error)
             explained.__cause__ = error
             self._is_down = not db.is_connected
             if self._is_down:
                 pause = _RECONNECT_EVERY if self._lease.claims else _lease.HEARTBEAT
-                self._beat_at = time.monotonic() + pause
-            elif work == self._lease.beat:  # or a slow one would be made before each request
-                self._beat_at = time.monotonic() + _lease.HEARTBEAT
+                self._heartbeat_at = time.monotonic() + pause
+            elif work == self._lease.heartbeat:  # or a slow one would be made before each request
+                self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
             if is_outage and time.monotonic() - began > _SLOW:
                 self._fail_unanswered(explained, "close", *(() if self._is_down else ["read"]))
             return _Failure(explained, is_outage)
@@ -206,9 +206,9 @@ class Writer:
             self._is_down = False
             return result
         finally:
-            self._busy_since = self._silence = None
+            self._busy_since = self._timeout_error = None
 
-    def _persist(self, work: Callable[[], Any], began: float) -> Any:
+    def _run_with_retries(self, work: Callable[[], Any], began: float) -> Any:
         db, is_retry = self.database, False
         while True:
             try:
@@ -217,8 +217,8 @@ class Writer:
                 elif is_retry:
                     db.run("SELECT 1")  # which no lock holds up, so it confirms the lease
                 if connects or is_retry:
-                    self._beat_at = time.monotonic() + _lease.HEARTBEAT
-                    self._lease.beat()
+                    self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
+                    self._lease.heartbeat()
                 return work()
             except db.errors as error:
                 if not (is_retry := db.is_worth_retrying(error, time.monotonic() - began)):
@@ -243,10 +243,10 @@ class Writer:
                     db.run_many(sql, rows)
         return [refusals[claim] for claim in claims]
 
-    def _claim(self, group: list[Request]) -> list[StoreError | Wait | None]:
+    def _claim(self, group: list[Request]) -> list[StoreError | TakeoverWait | None]:
         verdicts = self._lease.take([(_claim_of(request), request.work) for request in group])
         for request, verdict in zip(group, verdicts, strict=True):
-            if isinstance(verdict, Wait):
+            if isinstance(verdict, TakeoverWait):
                 self._waiting[request] = verdict
                 self._poll_at = min(self._poll_at, time.monotonic() + _POLL_EVERY)
             elif verdict is None:
@@ -299,8 +299,8 @@ def _claim_of(request: Request) -> Claim:
     return request.claim
 
 
-def _doubt(failed: list[Request]) -> None:
+def _require_reclaim(failed: list[Request]) -> None:
     """A write that failed may have committed, so its writer must read again before the next."""
     for request in failed:
         if request.kind == "write":
-            _claim_of(request).is_sure = False
+            _claim_of(request).may_write = False
