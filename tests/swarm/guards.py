@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-COMMIT = "await runs.ledger.write((entry, ended), (successor, begun))"
+COMMIT = "await runs.task_store.write((entry, ended), (successor, begun))"
 STOP = 'runs.stop(entry, "handoff")'
 SETTLED = "        try:\n                await run.member.wait_settled()"
 CLAIM_FREED = (
@@ -38,17 +38,17 @@ GUARDS = [
     ),
     ("queued_source", "            if entry.run is None:\n", "            if False:\n"),
     ("unrelated_launch", STOP, f"{WAIT}\n        {STOP}"),
-    ("past_the_deadline", "(timeout, self._look_last,", "(60, self._look_last,"),
+    ("past_the_deadline", "(timeout, self._deadline_passed,", "(60, self._deadline_passed,"),
     ("past_the_deadline", 'run.stop_for in (None, "handoff")', "run.stop_for is None"),
     ("closing_releases", 'self._handoffs.abort(entry, "the swarm is closing.")', "pass"),
-    ("ends_at_the_deadline", "_LAST_LOOK = 0.01", "_LAST_LOOK = 0"),
+    ("ends_at_the_deadline", "_SETTLE_GRACE = 0.01", "_SETTLE_GRACE = 0"),
     ("ignores_the_request", "        member.kill()", "        pass"),
     ("fails_closed and agent", "agent = runs.agent(to)", 'agent = runs.agent("a")'),
     ("fails_closed and finished", "if entry.is_final or (outcome", "if False and (outcome"),
     ("fails_closed and note", 'check_text("The note", note, runs.limits.max_message_size)', "pass"),
     ("fails_closed and argument", "agent._check(entry.text, note)", "pass"),
-    ("fails_closed and store", "await runs.ledger.write((entry, {}))", "pass"),
-    ("no_known_run", "if entry.id in self._runs.board.orphans:", "if False:"),
+    ("fails_closed and store", "await runs.task_store.write((entry, {}))", "pass"),
+    ("no_known_run", "if entry.id in self._runs.table.orphans:", "if False:"),
     ("commit_that_fails", 'await self._runs.finish(entry, "failed", error=why)', "pass"),
     ("abort_frees", CLAIM_FREED, CLAIM_FREED.replace("entry.claim, None", "(entry.claim,) * 2")),
     ("not_replaced_while", SETTLED, SETTLED.replace("wait_settled", "wait_exit")),
@@ -57,7 +57,11 @@ GUARDS = [
     ("own_task and blocking", "run.on_exit.reply(None)", "pass"),
     ("own_task and coroutine", SETTLED, SETTLED.replace("wait_settled", "wait_exit")),
     ("waits_on_a_model", "run.member.stop(Shutdown(why))", "pass"),
-    ("crash_mid_handoff", COMMIT, COMMIT.replace("ended), ", "ended)); await runs.ledger.write(")),
+    (
+        "crash_mid_handoff",
+        COMMIT,
+        COMMIT.replace("ended), ", "ended)); await runs.task_store.write("),
+    ),
 ]
 
 

@@ -293,7 +293,7 @@ DOOMED = """
 from exeunt import System
 from exeunt.swarm import Command, Swarm
 agents = {"it": Command(["sh", "-c", "setsid sleep 1000 & echo $!; wait"])}
-sys.modules["exeunt.swarm._ledger"]._PROCESSES_END = 0
+sys.modules["exeunt.swarm._task_store"]._PROCESSES_END = 0
 async with System() as s, Swarm(s, agents, store=sys.argv[1]) as swarm:
     task = await swarm.spawn("team", "it", "")
     while not (pid := (await swarm.status(task.id)).output):

@@ -12,13 +12,12 @@ from typing import Any
 
 from exeunt import Actor, Deferred, Exit, ExitReason, Timer, raises
 from exeunt.swarm._agents import Agent, Command
-from exeunt.swarm._board import Board, Entry, Run
 from exeunt.swarm._deadline import Deadline
 from exeunt.swarm._handoffs import Handoffs
-from exeunt.swarm._ledger import Ledger
 from exeunt.swarm._member import Member
 from exeunt.swarm._orphans import end_survivors
 from exeunt.swarm._runs import Runs
+from exeunt.swarm._table import Run, TaskEntry, TaskTable
 from exeunt.swarm._task import (
     LONGEST_NAME,
     LONGEST_TEXT,
@@ -29,6 +28,7 @@ from exeunt.swarm._task import (
     Task,
     check_text,
 )
+from exeunt.swarm._task_store import TaskStore
 
 log = logging.getLogger("exeunt")
 
@@ -46,22 +46,31 @@ class Coordinator(Actor):
     ask_timeout = None
 
     def __init__(
-        self, agents: Mapping[str, Agent | Command], limits: Limits, board: Board, ledger: Ledger
+        self,
+        agents: Mapping[str, Agent | Command],
+        limits: Limits,
+        table: TaskTable,
+        task_store: TaskStore,
     ) -> None:
-        self._agents, self._limits, self._board, self._ledger = agents, limits, board, ledger
+        self._agents, self._limits, self._table, self._task_store = (
+            agents,
+            limits,
+            table,
+            task_store,
+        )
         self._schedules: dict[str, _Schedule] = {}
         self._closed: Deferred[None] | None = None
 
     def on_start(self) -> None:
-        self._runs = Runs(self.ctx, self._agents, self._limits, self._board, self._ledger)
-        self._runs.changed = self._close_if_quiet
+        self._runs = Runs(self.ctx, self._agents, self._limits, self._table, self._task_store)
+        self._runs.changed = self._close_if_idle
         self._handoffs = Handoffs(self._runs)
-        if self._ledger.is_kept:
-            self._ledger.on_lost = self._lose_store
-            self._ledger.after_backlog = partial(self.ctx.tell_after, 0)
-            self.ctx.start_job(self._ledger.retry_for_ever())
-            if self._ledger.loss is not None:
-                raise self._ledger.loss
+        if self._task_store.is_persistent:
+            self._task_store.on_lost = self._lose_store
+            self._task_store.after_backlog = partial(self.ctx.tell_after, 0)
+            self.ctx.start_job(self._task_store.retry_for_ever())
+            if self._task_store.loss is not None:
+                raise self._task_store.loss
 
     def on_exit_signal(self, signal: Exit, /) -> None:
         run = self._runs.members.pop(signal.source, None) if signal.source else None
@@ -81,35 +90,37 @@ class Coordinator(Actor):
         check_text("The team's name", team, LONGEST_NAME)
         check_text("The task", text, LONGEST_TEXT)
         self._runs.agent(agent)._check(text, None)
-        at_once = self._board.admits_at_once(team)
-        entry = self._board.draft(team, agent, text)
-        await self._ledger.write((entry, self._runs.as_running(entry) if at_once else {}))
-        self._board.add(entry)
+        at_once = self._table.admits_at_once(team)
+        entry = self._table.new_entry(team, agent, text)
+        await self._task_store.write((entry, self._runs.as_running(entry) if at_once else {}))
+        self._table.add(entry)
         self._runs.place(entry)
         return entry.read()
 
     @raises(SwarmError)
     def status(self, id: str) -> Task:
-        return self._board.find(id).read()
+        return self._table.find(id).read()
 
     @raises(SwarmError)
-    def collect(self, team: str, limit: Deadline) -> Deferred[list[Task]]:
+    def collect(self, team: str, deadline: Deadline) -> Deferred[list[Task]]:
         check_text("The team's name", team, LONGEST_NAME)
-        return self._runs.waiters.for_team(team, limit.left())
+        return self._runs.waiters.for_team(team, deadline.left())
 
     @raises(SwarmError)
     async def handoff(
-        self, id: str, to: str | None, note: str | None, limit: Deadline
+        self, id: str, to: str | None, note: str | None, deadline: Deadline
     ) -> Deferred[Task]:
         answer = self.ctx.defer()
-        await self._handoffs.begin(id, to, note, limit, answer)
+        await self._handoffs.begin(id, to, note, deadline, answer)
         return answer
 
     @raises(SwarmError)
-    async def cancel(self, id: str, limit: Deadline) -> Deferred[Task]:
-        entry = self._board.find(id)
-        is_orphan = id in self._board.orphans
-        if is_orphan and (self._lingering([entry]) or await end_survivors(self.ctx, [entry])):
+    async def cancel(self, id: str, deadline: Deadline) -> Deferred[Task]:
+        entry = self._table.find(id)
+        is_orphan = id in self._table.orphans
+        if is_orphan and (
+            self._seconds_until_dead([entry]) or await end_survivors(self.ctx, [entry])
+        ):
             raise SwarmError(f"The task {id} may still be running for an earlier swarm. Try later.")
         self._handoffs.abort(entry, "it was cancelled.")
         if entry.run is not None:
@@ -117,32 +128,34 @@ class Coordinator(Actor):
                 entry, "cancel"
             )  # first, so that a failing store cannot keep it running
             entry.is_cancelled = True
-            await self._ledger.note(entry)
+            await self._task_store.write_or_defer(entry)
         elif not entry.is_final:
             await self._runs.finish(entry, "cancelled")
-        elif not self._ledger.is_stored(entry):
-            await self._ledger.note(entry)
-        read = partial(self._ledger.read_cancelled, entry)
-        return self._runs.waiters.for_task(entry, read, limit.left())
+        elif not self._task_store.is_stored(entry):
+            await self._task_store.write_or_defer(entry)
+        read = partial(self._task_store.read_cancelled, entry)
+        return self._runs.waiters.for_task(entry, read, deadline.left())
 
     @raises(SwarmError)
     async def send(self, id: str, text: str) -> None:
         self._check_open()
-        entry = self._board.find(id)
+        entry = self._table.find(id)
         check_text("The message", text, self._limits.max_message_size)
         if entry.is_final:
             advice = f" Send it to its successor, {entry.successor}." * bool(entry.successor)
             raise SwarmError(f"The task {id} has finished.{advice}")
         if len(entry.inbox) >= self._limits.max_inbox:
             raise SwarmError(f"The inbox of {id} is full. Try again once it has read some.")
-        self._ledger.check(inbox := (*entry.inbox, text), f"The inbox of {id}, with this message,")
-        await self._ledger.write((entry, {"inbox": inbox}))
+        self._task_store.check(
+            inbox := (*entry.inbox, text), f"The inbox of {id}, with this message,"
+        )
+        await self._task_store.write((entry, {"inbox": inbox}))
         while entry.run is not None and entry.run.readers:
             entry.run.readers.pop(0).reply(entry.inbox[0])
 
     @raises(SwarmError)
     def inbox(self, id: str) -> list[str]:
-        return list(self._board.find(id).inbox)
+        return list(self._table.find(id).inbox)
 
     @raises(SwarmError)
     async def schedule(self, team: str, agent: str, text: str, every: float) -> str:
@@ -161,7 +174,9 @@ class Coordinator(Actor):
 
     def adopt_orphans(self) -> Deferred[list[Task]]:
         answer = self.ctx.defer()
-        self.ctx.tell_after(self._lingering(self._board.orphans.values()), self._adopt, answer)
+        self.ctx.tell_after(
+            self._seconds_until_dead(self._table.orphans.values()), self._adopt, answer
+        )
         return answer
 
     async def close(self) -> Deferred[None]:
@@ -170,30 +185,33 @@ class Coordinator(Actor):
         self._begin_closing()
         for entry in list(self._runs.live):
             self._runs.stop(entry, "close")
-        if not self._ledger.is_kept:
-            for entry in [e for team in self._board.teams.values() for e in team.queue.values()]:
+        if not self._task_store.is_persistent:
+            for entry in [e for team in self._table.teams.values() for e in team.queue.values()]:
                 await self._runs.finish(entry, "cancelled")
-        self._close_if_quiet()
+        self._close_if_idle()
         return closed
 
     # For members. One whose run is over may still have left a task or a thread behind.
 
     def emitted(self, id: str, attempt: int, text: str, answer: bool) -> None:
         if run := self._run_of(id, attempt):
-            self._board.entries[id].output.add(text)
+            self._table.entries[id].output.add(text)
             if answer and run.member is not None and run.member.is_alive:
-                run.member.tell(Member.heard)
+                run.member.tell(Member.acknowledge)
 
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None:
         """What an agent returns because it was cancelled is no result."""
         if (run := self._run_of(id, attempt)) and run.stop_for in (None, "handoff"):
-            run.outcome, run.was_asked = self._ledger.storable(outcome), run.stop_for is not None
+            run.outcome, run.was_asked = (
+                self._task_store.storable(outcome),
+                run.stop_for is not None,
+            )
 
     def peek(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]:
         answer, run = self.ctx.defer(), self._run_of(id, attempt)
         if run is None or run.stop_for is not None:
             answer.reply(None)
-        elif (entry := self._board.entries[id]).inbox:
+        elif (entry := self._table.entries[id]).inbox:
             answer.reply(entry.inbox[0])
         elif wait:
             run.readers.append(answer)
@@ -204,9 +222,9 @@ class Coordinator(Actor):
 
     async def taken(self, id: str, attempt: int) -> None:
         if self._run_of(id, attempt):
-            entry = self._board.entries[id]
+            entry = self._table.entries[id]
             entry.inbox = entry.inbox[1:]
-            await self._ledger.note(entry)
+            await self._task_store.write_or_defer(entry)
 
     @raises(SwarmError)
     async def hand_over(
@@ -222,13 +240,13 @@ class Coordinator(Actor):
         return answer
 
     def _run_of(self, id: str, attempt: int) -> Run | None:
-        entry = self._board.entries.get(id)
+        entry = self._table.entries.get(id)
         return entry.run if entry is not None and entry.attempts == attempt else None
 
-    def _lingering(self, orphans: Iterable[Entry]) -> float:
+    def _seconds_until_dead(self, orphans: Iterable[TaskEntry]) -> float:
         """Seconds until their old members must be dead."""
         now = asyncio.get_running_loop().time()
-        ends = (self._ledger.opened_at + e.lingers for e in orphans if e.status == "running")
+        ends = (self._task_store.opened_at + e.lingers for e in orphans if e.status == "running")
         return max(0, max(ends, default=now) - now)
 
     def _check_open(self) -> None:
@@ -237,7 +255,7 @@ class Coordinator(Actor):
 
     async def _tick(self, id: str, team: str, agent: str, text: str) -> None:
         schedule = self._schedules[id]
-        last = self._board.heir(schedule.last)
+        last = self._table.latest_successor(schedule.last)
         if last is None or last.is_final:
             try:
                 schedule.last = (await self.spawn(team, agent, text)).id
@@ -245,8 +263,8 @@ class Coordinator(Actor):
                 log.warning("The schedule %s has skipped a run: %s", id, refusal)
 
     async def _adopt(self, answer: Deferred[list[Task]]) -> None:
-        orphans = [] if self._runs.closing else list(self._board.orphans.values())
-        adopted: list[Entry] = []
+        orphans = [] if self._runs.closing else list(self._table.orphans.values())
+        adopted: list[TaskEntry] = []
         running = await end_survivors(self.ctx, orphans)
         for entry in [one for one in orphans if one.is_cancelled and one not in running]:
             orphans.remove(entry)
@@ -255,7 +273,7 @@ class Coordinator(Actor):
             if entry in running or entry.agent not in self._agents:
                 log.warning("The task %s may still be running, or its agent is unknown", entry.id)
                 continue
-            del self._board.orphans[entry.id]
+            del self._table.orphans[entry.id]
             entry.status, entry.stuck_in, entry.mark = "pending", None, None
             entry.previous_output = str(entry.output) or entry.previous_output
             self._runs.place(entry)
@@ -265,20 +283,22 @@ class Coordinator(Actor):
         answer.reply([entry.read() for entry in adopted])
 
     def _begin_closing(self) -> None:
-        self._board.is_closing = True
+        self._table.is_closing = True
         while self._schedules:
             self._schedules.popitem()[1].timer.cancel()
         for entry in self._runs.live:
             self._handoffs.abort(entry, "the swarm is closing.")
 
-    def _close_if_quiet(self) -> None:
+    def _close_if_idle(self) -> None:
         if self._closed is not None and all(run.stuck for run in self._runs.live.values()):
             self._runs.waiters.release_all()
             self._closed.reply(None)
 
     def _lose_store(self) -> None:
         """No turn is waited for, since one may be waiting on that very store."""
-        log.error("The swarm has lost its store, so it is ending every task: %s", self._ledger.loss)
+        log.error(
+            "The swarm has lost its store, so it is ending every task: %s", self._task_store.loss
+        )
         self._kill_members()
         self.ctx.ref.kill()
 

@@ -6,8 +6,8 @@ import asyncio
 
 # The coordinator answers at the timeout. Its caller gives it a moment for that, and a healthy
 # store the time for a write or two, before it answers for itself.
-_MOMENT = 0.1
-_LEAST_PATIENCE = 1.0
+_REPLY_MARGIN = 0.1
+_LEAST_CALLER_TIMEOUT = 1.0
 
 
 class Deadline:
@@ -21,7 +21,9 @@ class Deadline:
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds
-        self.patience = None if seconds is None else max(seconds + _MOMENT, _LEAST_PATIENCE)
+        self.caller_timeout = (
+            None if seconds is None else max(seconds + _REPLY_MARGIN, _LEAST_CALLER_TIMEOUT)
+        )
         self.is_missed = self.is_met = False
         self._clock = asyncio.get_running_loop().time
         self._began = self._clock()

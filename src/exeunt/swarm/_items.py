@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from exeunt.store._values import CheckedDict
-from exeunt.swarm._board import Entry
+from exeunt.swarm._table import TaskEntry
 from exeunt.swarm._task import UNFINISHED, Tail
 
 _KEYS = (
@@ -21,7 +21,7 @@ _KEYS = (
 _WHILE_UNFINISHED = ("handoffs", "mark", "is_cancelled")
 
 
-def to_item(entry: Entry, changes: dict[str, Any]) -> dict[str, Any]:
+def to_item(entry: TaskEntry, changes: dict[str, Any]) -> dict[str, Any]:
     """Each field is within its own limit, so whatever they come to together can be stored."""
     item = CheckedDict({name: getattr(entry, name) for name in (*_KEYS, *_WHILE_UNFINISHED)})
     item.update(changes)
@@ -32,8 +32,8 @@ def to_item(entry: Entry, changes: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def to_entry(item: dict[str, Any]) -> Entry:
+def to_entry(item: dict[str, Any]) -> TaskEntry:
     fields: dict[str, Any] = item | {"output": Tail(item["output"]), "inbox": tuple(item["inbox"])}
     if item["status"] in UNFINISHED:
         fields |= {"result": None} | (item["result"] or {})
-    return Entry(**fields)
+    return TaskEntry(**fields)

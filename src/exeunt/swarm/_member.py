@@ -10,7 +10,7 @@ from typing import Any
 from exeunt import Actor, ExitReason
 from exeunt.swarm._agents import Agent, Command, CommandFailed
 from exeunt.swarm._task import Outcome, Retryable
-from exeunt.swarm._work import Assignment, Desk, Work
+from exeunt.swarm._work import Assignment, CoordinatorProtocol, Work
 
 log = logging.getLogger("exeunt")
 
@@ -34,9 +34,9 @@ class Member(Actor):
     def begin(self) -> None:
         self.ctx.start_job(self._run())
 
-    def heard(self) -> None:
+    def acknowledge(self) -> None:
         """The coordinator has caught up with the output."""
-        self._work._output.heard()
+        self._work._output.acknowledge()
 
     async def _run(self) -> None:
         if inspect.iscoroutinefunction(self._function):
@@ -77,6 +77,6 @@ class Member(Actor):
         self._report(Outcome(None, text, isinstance(error, Retryable)))
 
     def _report(self, outcome: Outcome) -> None:
-        desk, id, attempt, *_ = self._assignment
+        coordinator, id, attempt, *_ = self._assignment
         self._work._output.flush()
-        desk.tell(Desk.finished, id, attempt, outcome)
+        coordinator.tell(CoordinatorProtocol.finished, id, attempt, outcome)

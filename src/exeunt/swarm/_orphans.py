@@ -9,29 +9,29 @@ from contextlib import suppress
 from typing import Any
 
 from exeunt import Context, _marks
-from exeunt.swarm._board import Entry
+from exeunt.swarm._table import TaskEntry
 
 _THIS_PROCESS = os.urandom(8).hex()  # in a container, the next has the same id
-_PATIENCE = 2.0  # seconds for killed processes to go
+_KILL_TIMEOUT = 2.0  # seconds for killed processes to go
 
 
 def this_process() -> list[Any]:
-    """For `Entry.stuck_in`."""
+    """For `TaskEntry.stuck_in`."""
     return [socket.gethostname(), os.getpid(), _THIS_PROCESS]
 
 
-async def end_survivors(ctx: Context[Any], orphans: Iterable[Entry]) -> set[Entry]:
+async def end_survivors(ctx: Context[Any], orphans: Iterable[TaskEntry]) -> set[TaskEntry]:
     """Kill what their dead swarms left on this machine. Returns those that may still be running."""
-    orphans, undying = list(orphans), set()
+    orphans, surviving_marks = list(orphans), set()
     for mark in {entry.mark for entry in orphans if entry.mark}:
         if _marks.is_alive(mark) is False:
-            survivors = await ctx.run_in_thread(_marks.end_marked, mark, _PATIENCE)
+            survivors = await ctx.run_in_thread(_marks.end_marked, mark, _KILL_TIMEOUT)
             if survivors:
-                undying.add(mark)
-    return {entry for entry in orphans if entry.mark in undying or _is_stuck(entry)}
+                surviving_marks.add(mark)
+    return {entry for entry in orphans if entry.mark in surviving_marks or _is_stuck(entry)}
 
 
-def _is_stuck(entry: Entry) -> bool:
+def _is_stuck(entry: TaskEntry) -> bool:
     """A thread that would not stop ends only with its process."""
     if entry.stuck_in is None:
         return False

@@ -22,15 +22,15 @@ class Output:
     also goes out a few times a second, until `_MOST` is under way.
 
     Args:
-        send: Takes a text, and whether the coordinator is to answer it with `heard`.
+        send: Takes a text, and whether the coordinator is to answer it with `acknowledge`.
     """
 
     def __init__(self, send: Callable[[str, bool], object]) -> None:
         self._send = send
         self._lock = RLock()
         self._held: Tail | None = None
-        self._unheard = 0
-        self._asked = 0  # how much of that the awaited `heard` is for
+        self._unacknowledged = 0
+        self._awaited = 0  # how much of that the awaited `acknowledge` is for
         self._sent_at = 0.0
         self._room = asyncio.Event()
         self._draining = False
@@ -39,36 +39,36 @@ class Output:
         with self._lock:
             self._held = self._held or Tail()
             self._held.add(text)
-            trickles = self._unheard < _MOST and time.monotonic() > self._sent_at + _TRICKLE
-            if not self._asked or trickles:
+            trickles = self._unacknowledged < _MOST and time.monotonic() > self._sent_at + _TRICKLE
+            if not self._awaited or trickles:
                 self.flush()
 
     def flush(self) -> None:
         with self._lock:
             held, self._held = self._held, None
             if held is not None:
-                self._unheard += len(text := held.kept()) + _PER_MESSAGE
-                if ask := not self._asked and self._unheard >= _WINDOW:
-                    self._asked = self._unheard
+                self._unacknowledged += len(text := held.kept()) + _PER_MESSAGE
+                if ask := not self._awaited and self._unacknowledged >= _WINDOW:
+                    self._awaited = self._unacknowledged
                 self._sent_at = time.monotonic()
                 self._send(text, ask)
 
     # On the member's loop.
 
-    def heard(self) -> None:
+    def acknowledge(self) -> None:
         with self._lock:
-            self._unheard -= self._asked
-            self._asked = 0
+            self._unacknowledged -= self._awaited
+            self._awaited = 0
             self.flush()
         self._room.set()
 
     def drain(self) -> None:
         """The member has ended, so no answer will come. Its last words get one more window."""
         self._draining = True
-        self.heard()
+        self.acknowledge()
 
     async def wait_for_room(self) -> None:
         """For a producer that can be made to wait."""
-        while self._asked and not self._draining:
+        while self._awaited and not self._draining:
             self._room.clear()
             await self._room.wait()

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from exeunt import ActorStuck, Context, Job, Ref, Shutdown, StartError
 from exeunt.swarm._agents import Agent, Command
-from exeunt.swarm._board import Board, Entry, Run
-from exeunt.swarm._ledger import Ledger
 from exeunt.swarm._member import Member
+from exeunt.swarm._table import Run, TaskEntry, TaskTable
 from exeunt.swarm._task import Limits, Outcome, Status, SwarmError, Tail
+from exeunt.swarm._task_store import TaskStore
 from exeunt.swarm._waiters import Waiters
 from exeunt.swarm._work import Assignment
 
@@ -29,44 +29,44 @@ class Runs:
         ctx: Context[Any],
         agents: Mapping[str, Agent | Command],
         limits: Limits,
-        board: Board,
-        ledger: Ledger,
+        table: TaskTable,
+        task_store: TaskStore,
     ) -> None:
         self.ctx, self.agents, self.limits = ctx, agents, limits
-        self.board, self.ledger = board, ledger
-        self.waiters = Waiters(ctx, board)
-        self.live: dict[Entry, Run] = {}
+        self.table, self.task_store = table, task_store
+        self.waiters = Waiters(ctx, table)
+        self.live: dict[TaskEntry, Run] = {}
         self.members: dict[Ref[Any], Run] = {}  # until their exits are heard of
-        self.settled: Callable[[Entry, Run], Awaitable[None]] = self.conclude
+        self.settled: Callable[[TaskEntry, Run], Awaitable[None]] = self.conclude
         self.changed: Callable[[], object] = tuple
         self._refilling: set[str] = set()
         self._loop, self._context = asyncio.get_running_loop(), copy_context()
-        board.halt = self._halt_soon
+        table.halt = self._halt_soon
 
     @property
     def closing(self) -> bool:
-        return self.board.is_closing
+        return self.table.is_closing
 
     def agent(self, name: object) -> Agent | Command:
         if not isinstance(name, str) or name not in self.agents:
             raise SwarmError(f"There is no agent {name!r:.100}. Use one of {list(self.agents)}.")
         return self.agents[name]
 
-    def as_running(self, entry: Entry) -> dict[str, Any]:
+    def as_running(self, entry: TaskEntry) -> dict[str, Any]:
         """The changes that must be in the store before a member is launched."""
         changes = {"status": "running", "attempts": entry.attempts + 1, "output": Tail()}
-        return changes | self.ledger.launch_changes(self.agents[entry.agent])
+        return changes | self.task_store.launch_changes(self.agents[entry.agent])
 
-    def place(self, entry: Entry) -> None:
+    def place(self, entry: TaskEntry) -> None:
         """Launch a task that has been stored as running, or else queue it."""
-        self.board.seat(entry)
+        self.table.seat(entry)
         if entry.status != "running":
             return
         assert entry.run is None, "a run is never replaced while it is unfinished"
         entry.run = self.live[entry] = run = Run()
-        agent, desk = self.agents[entry.agent], self.ctx.ref
+        agent, coordinator = self.agents[entry.agent], self.ctx.ref
         assignment = Assignment(
-            desk, entry.id, entry.attempts, entry.text, entry.note, entry.previous_output
+            coordinator, entry.id, entry.attempts, entry.text, entry.note, entry.previous_output
         )
         spec = Member.spec(agent, assignment).options(
             placement=agent.placement, shutdown_timeout=agent.shutdown_timeout
@@ -74,9 +74,9 @@ class Runs:
         self.ctx.start_job(self._spawn(spec), partial(self._launched, entry, run))
 
     async def fill(self, team: str) -> None:
-        while not self.closing and (entry := self.board.next_in_line(team)):
+        while not self.closing and (entry := self.table.next_in_line(team)):
             try:
-                await self.ledger.write((entry, self.as_running(entry)))
+                await self.task_store.write((entry, self.as_running(entry)))
             except SwarmError:
                 if team not in self._refilling:
                     self._refilling.add(team)
@@ -84,7 +84,7 @@ class Runs:
                 return
             self.place(entry)
 
-    def stop(self, entry: Entry, why: Literal["handoff", "cancel", "close"]) -> None:
+    def stop(self, entry: TaskEntry, why: Literal["handoff", "cancel", "close"]) -> None:
         """A member that is still being launched is stopped before it begins."""
         run = entry.run
         assert run is not None
@@ -94,11 +94,11 @@ class Runs:
             run.outcome = None  # it returned to make way for a successor, and there is none
         self._stop_member(entry, run, why)
 
-    def _halt_soon(self, entry: Entry | None) -> None:
+    def _halt_soon(self, entry: TaskEntry | None) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._halt, entry, context=self._context.copy())
 
-    def _halt(self, only: Entry | None) -> None:
+    def _halt(self, only: TaskEntry | None) -> None:
         """Outside any turn. The task is left to the turn that follows, so that a result which is
         in the backlog still counts."""
         for entry in list(self.live) if only is None else [only]:
@@ -106,7 +106,7 @@ class Runs:
                 run.halted_for = why = run.halted_for or ("close" if only is None else "cancel")
                 self._stop_member(entry, run, why)
 
-    def _stop_member(self, entry: Entry, run: Run, why: str) -> None:
+    def _stop_member(self, entry: TaskEntry, run: Run, why: str) -> None:
         """The kill is no turn, since one may be waiting for the store."""
         if run.member is not None and run.kill is None:
             run.member.stop(Shutdown(why))
@@ -115,12 +115,12 @@ class Runs:
         while run.readers:
             run.readers.pop().reply(None)
 
-    async def conclude(self, entry: Entry, run: Run) -> None:
+    async def conclude(self, entry: TaskEntry, run: Run) -> None:
         outcome = run.outcome
-        if outcome is None and run.stop_for == "close" and self.ledger.is_kept:
+        if outcome is None and run.stop_for == "close" and self.task_store.is_persistent:
             entry.status, entry.lingers, entry.mark = "pending", 0, None  # for a later swarm
-            self.board.unseat(entry)
-            await self.ledger.note(entry)
+            self.table.unseat(entry)
+            await self.task_store.write_or_defer(entry)
         elif outcome is None and run.stop_for is not None:
             await self.finish(entry, "cancelled")
         elif outcome is None:
@@ -130,17 +130,17 @@ class Runs:
             await self.finish(entry, "done", result=outcome.result)
         elif outcome.retryable and not run.stop_for and entry.attempts <= self.limits.max_retries:
             entry.attempts, entry.output = entry.attempts + 1, Tail()
-            await self.ledger.note(entry)
+            await self.task_store.write_or_defer(entry)
             self.place(entry)
         else:
             await self.finish(entry, "failed", error=outcome.error)
 
     async def finish(
-        self, entry: Entry, status: Status, *, result: object = None, error: Any = None
+        self, entry: TaskEntry, status: Status, *, result: object = None, error: Any = None
     ) -> None:
         entry.status, entry.result, entry.error = status, result, error
-        self.board.unseat(entry)
-        await self.ledger.note(entry, self.board.retire(entry))
+        self.table.unseat(entry)
+        await self.task_store.write_or_defer(entry, self.table.retire(entry))
         self.waiters.finished(entry)
         await self.fill(entry.team)
 
@@ -152,7 +152,7 @@ class Runs:
         member: Ref[Member] = await self.ctx.spawn(spec)
         return member
 
-    async def _launched(self, entry: Entry, run: Run, job: Job[Ref[Member]]) -> None:
+    async def _launched(self, entry: TaskEntry, run: Run, job: Job[Ref[Member]]) -> None:
         try:
             member = run.member = job.result()
         except (StartError, ActorStuck, OSError, RuntimeError) as error:
@@ -168,7 +168,7 @@ class Runs:
             self.stop(entry, run.stop_for)
         self.ctx.start_job(self._await_settling(entry, run), partial(self._ended, entry, run))
 
-    async def _await_settling(self, entry: Entry, run: Run) -> None:
+    async def _await_settling(self, entry: TaskEntry, run: Run) -> None:
         assert run.member is not None
         while True:
             try:
@@ -178,10 +178,10 @@ class Runs:
                 self.ctx.tell_after(0, self.changed)
             else:
                 if claim := entry.claim:
-                    claim.limit.is_met = True
+                    claim.deadline.is_met = True
                 return
 
-    async def _ended(self, entry: Entry, run: Run, job: Job[None] | None = None) -> None:
+    async def _ended(self, entry: TaskEntry, run: Run, job: Job[None] | None = None) -> None:
         if job is not None:
             job.result()
         if run.kill is not None:

@@ -10,10 +10,9 @@ from typing import Any, Self, final
 from exeunt import ActorStopped, Ref, Shutdown, System
 from exeunt.store import Store
 from exeunt.swarm._agents import Agent, Command
-from exeunt.swarm._board import Board
 from exeunt.swarm._coordinator import Coordinator
 from exeunt.swarm._deadline import Deadline
-from exeunt.swarm._ledger import Ledger
+from exeunt.swarm._table import TaskTable
 from exeunt.swarm._task import (
     LONGEST_NAME,
     HandoffError,
@@ -23,6 +22,7 @@ from exeunt.swarm._task import (
     check_seconds,
     check_text,
 )
+from exeunt.swarm._task_store import TaskStore
 from exeunt.swarm._work import Work
 
 
@@ -74,23 +74,23 @@ class Swarm:
         self._store = None if store is None else Store(store)
         self._remote = store is not None and not store.startswith("sqlite:")
         self._coordinator: Ref[Coordinator] | None = None
-        self._board = Board(self._limits)
-        self._ledger = Ledger(self._board)
+        self._table = TaskTable(self._limits)
+        self._task_store = TaskStore(self._table)
 
     async def __aenter__(self) -> Self:
         if self._coordinator is not None:
             raise RuntimeError("A swarm can be entered only once. Make a new one.")
-        board = Board(self._limits)
+        table = TaskTable(self._limits)
         async with AsyncExitStack() as stack:
-            ledger = Ledger(board)
+            task_store = TaskStore(table)
             if self._store is not None:
                 await stack.enter_async_context(self._store)
-                ledger = Ledger(board, self._store, self._remote)
-                await ledger.load()
-            self._board, self._ledger = board, ledger
-            spec = Coordinator.spec(self._agents, self._limits, board, ledger)
+                task_store = TaskStore(table, self._store, self._remote)
+                await task_store.load()
+            self._table, self._task_store = table, task_store
+            spec = Coordinator.spec(self._agents, self._limits, table, task_store)
             self._coordinator = await self._system.spawn(spec.options(shutdown_timeout=None))
-            stack.push_async_callback(_close, self._coordinator, board, ledger)
+            stack.push_async_callback(_close, self._coordinator, table, task_store)
             self._stack = stack.pop_all()
         return self
 
@@ -116,17 +116,17 @@ class Swarm:
         Returns the successor. After `HandoffError` there is none. Giving up on it aborts nothing.
         """
         check_seconds("timeout", timeout)
-        limit = Deadline(timeout)
-        reply = self._ask(Coordinator.handoff, id, to, note, limit, error=HandoffError)
+        deadline = Deadline(timeout)
+        reply = self._ask(Coordinator.handoff, id, to, note, deadline, error=HandoffError)
 
         def give_up() -> None:
-            if not limit.is_met:
-                limit.is_missed = True
-                patience.reschedule(0)
+            if not deadline.is_met:
+                deadline.is_missed = True
+                caller_timeout.reschedule(0)
 
-        timer = asyncio.get_running_loop().call_later(limit.patience or 0, give_up)
+        timer = asyncio.get_running_loop().call_later(deadline.caller_timeout or 0, give_up)
         try:
-            async with asyncio.timeout(None) as patience:
+            async with asyncio.timeout(None) as caller_timeout:
                 task: Task = await reply
                 return task
         except TimeoutError:
@@ -142,24 +142,24 @@ class Swarm:
 
         If that cannot be stored, the task is stopped all the same, and `SwarmError` says so.
         """
-        limit = _limit(timeout)
-        if isinstance(id, str) and (entry := self._board.entries.get(id)) is not None:
-            self._board.halt(entry)
+        deadline = _deadline(timeout)
+        if isinstance(id, str) and (entry := self._table.entries.get(id)) is not None:
+            self._table.halt(entry)
         with suppress(TimeoutError):
-            async with asyncio.timeout(limit.patience):
-                task: Task = await self._ask(Coordinator.cancel, id, limit)
+            async with asyncio.timeout(deadline.caller_timeout):
+                task: Task = await self._ask(Coordinator.cancel, id, deadline)
                 return task
-        return self._ledger.read_cancelled(self._board.find(id))
+        return self._task_store.read_cancelled(self._table.find(id))
 
     async def collect(self, team: str, timeout: float | None = None) -> list[Task]:
         """A team's tasks, oldest first, once all are final; or at the timeout as they are."""
-        limit = _limit(timeout)
+        deadline = _deadline(timeout)
         with suppress(TimeoutError):
-            async with asyncio.timeout(limit.patience):
-                tasks: list[Task] = await self._ask(Coordinator.collect, team, limit)
+            async with asyncio.timeout(deadline.caller_timeout):
+                tasks: list[Task] = await self._ask(Coordinator.collect, team, deadline)
                 return tasks
         check_text("The team's name", team, LONGEST_NAME)
-        return self._board.read_team(team)
+        return self._table.read_team(team)
 
     async def send(self, id: str, text: str) -> None:
         """Put a message into an unfinished task's inbox."""
@@ -194,16 +194,16 @@ class Swarm:
             raise error("The swarm has closed.") from stopped
 
 
-async def _close(coordinator: Ref[Coordinator], board: Board, ledger: Ledger) -> None:
-    board.is_closing = True
-    board.halt(None)
+async def _close(coordinator: Ref[Coordinator], table: TaskTable, task_store: TaskStore) -> None:
+    table.is_closing = True
+    table.halt(None)
     with suppress(ActorStopped):
         await coordinator.ask(Coordinator.close)
     await coordinator.drain(Shutdown())
-    await ledger.close()
+    await task_store.close()
 
 
-def _limit(timeout: float | None) -> Deadline:
+def _deadline(timeout: float | None) -> Deadline:
     if timeout is not None:
         check_seconds("timeout", timeout)
     return Deadline(timeout)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from exeunt import Context, Deferred, Timer
-from exeunt.swarm._board import Board, Entry
+from exeunt.swarm._table import TaskEntry, TaskTable
 from exeunt.swarm._task import SwarmError, Task
 
 T = TypeVar("T")
@@ -16,24 +16,24 @@ T = TypeVar("T")
 class Waiters:
     """At its timeout, or when the swarm closes, a waiter gets things as they are."""
 
-    def __init__(self, ctx: Context[Any], board: Board) -> None:
+    def __init__(self, ctx: Context[Any], table: TaskTable) -> None:
         self._ctx = ctx
-        self._board = board
+        self._table = table
         self._waiting: dict[
             object, dict[Deferred[Any], tuple[Callable[[], Any], Timer | None]]
         ] = {}
 
     def for_task(
-        self, entry: Entry, read: Callable[[], Task], timeout: float | None
+        self, entry: TaskEntry, read: Callable[[], Task], timeout: float | None
     ) -> Deferred[Task]:
         """`read` gives the answer, or raises the `SwarmError` that takes its place."""
         return self._wait(entry, read, entry.is_final, timeout)
 
     def for_team(self, name: str, timeout: float | None) -> Deferred[list[Task]]:
-        read = partial(self._board.read_team, name)
+        read = partial(self._table.read_team, name)
         return self._wait(name, read, self._is_idle(name), timeout)
 
-    def finished(self, entry: Entry) -> None:
+    def finished(self, entry: TaskEntry) -> None:
         self._release(entry)
         if self._is_idle(entry.team):
             self._release(entry.team)
@@ -43,7 +43,7 @@ class Waiters:
             self._release(key)
 
     def _is_idle(self, name: str) -> bool:
-        team = self._board.teams.get(name)
+        team = self._table.teams.get(name)
         return team is None or not team.unfinished
 
     def _wait(

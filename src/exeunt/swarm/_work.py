@@ -12,7 +12,7 @@ from exeunt.swarm._output import Output
 from exeunt.swarm._task import Outcome, check_seconds
 
 
-class Desk(Protocol):
+class CoordinatorProtocol(Protocol):
     """The coordinator, as a member sees it."""
 
     def emitted(self, id: str, attempt: int, text: str, answer: bool) -> None: ...
@@ -25,7 +25,7 @@ class Desk(Protocol):
 
 
 class Assignment(NamedTuple):
-    desk: Ref[Any]
+    coordinator: Ref[Any]
     id: str
     attempt: int
     text: str
@@ -38,32 +38,32 @@ class Inbox:
     """The messages that were sent to a task. Those that it leaves go to its successor."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._desk, self._run = assignment.desk, (assignment.id, assignment.attempt)
+        self._coordinator, self._run = assignment.coordinator, (assignment.id, assignment.attempt)
         self._lock = Lock()
         self._taken = 0
 
-    def get(self, *, wait: bool = True) -> _Reading:
+    def get(self, *, wait: bool = True) -> _InboxRead:
         """The next message. `None` once asked to stop, or with `wait=False` if there is none.
 
         Await it, or on a thread call `.result()`. One that is given up on takes no message.
         """
-        return _Reading(self, wait)
+        return _InboxRead(self, wait)
 
     def _peek(self, wait: bool) -> tuple[int, Reply[str | None]]:
         with self._lock:
-            return self._taken, self._desk.ask(Desk.peek, *self._run, wait)
+            return self._taken, self._coordinator.ask(CoordinatorProtocol.peek, *self._run, wait)
 
     def _take(self, number: int) -> bool:
         """Only now does it leave the inbox, unless another reader has been quicker."""
         with self._lock:
             if first := number == self._taken:
                 self._taken += 1
-                self._desk.tell(Desk.taken, *self._run)
+                self._coordinator.tell(CoordinatorProtocol.taken, *self._run)
             return first
 
 
 @dataclass(eq=False)
-class _Reading:
+class _InboxRead:
     inbox: Inbox
     wait: bool
 
@@ -99,10 +99,12 @@ class Work:
         self.previous_output = assignment.previous_output
         self.inbox = Inbox(assignment)
         self.ctx = ctx
-        self._desk = assignment.desk
+        self._coordinator = assignment.coordinator
         self._stopping = False
-        desk, id, attempt, *_ = assignment
-        self._output = Output(lambda text, ask: desk.tell(Desk.emitted, id, attempt, text, ask))
+        coordinator, id, attempt, *_ = assignment
+        self._output = Output(
+            lambda text, ask: coordinator.tell(CoordinatorProtocol.emitted, id, attempt, text, ask)
+        )
 
     @property
     def stopping(self) -> bool:
@@ -122,4 +124,6 @@ class Work:
         """Hand this task on. Unless that is refused with `HandoffError`, this run is stopped."""
         check_seconds("timeout", timeout)
         self._output.flush()
-        return self._desk.ask(Desk.hand_over, self.id, self.attempt, to, note, timeout)
+        return self._coordinator.ask(
+            CoordinatorProtocol.hand_over, self.id, self.attempt, to, note, timeout
+        )

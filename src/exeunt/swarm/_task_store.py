@@ -15,9 +15,9 @@ from exeunt.store import AlreadyOwned, Store, StoreError
 from exeunt.store._lease import LONGEST_WAIT
 from exeunt.store._values import Unstorable, encode
 from exeunt.swarm._agents import Agent, Command
-from exeunt.swarm._board import Board, Entry, Run
 from exeunt.swarm._items import to_entry, to_item
 from exeunt.swarm._orphans import this_process
+from exeunt.swarm._table import Run, TaskEntry, TaskTable
 from exeunt.swarm._task import Outcome, SwarmError, Task
 
 log = logging.getLogger("exeunt")
@@ -30,7 +30,7 @@ _RETRY_EVERY = 1.0
 _SLOW = 1.0  # seconds; the turns that queued behind so slow a failure share it
 
 
-class Ledger:
+class TaskStore:
     """With no store, it keeps nothing.
 
     Args:
@@ -41,17 +41,17 @@ class Ledger:
         after_backlog: Calls a function once the turns that are waiting now have run.
     """
 
-    def __init__(self, board: Board, store: Store | None = None, remote: bool = False) -> None:
-        self.is_kept = store is not None
+    def __init__(self, table: TaskTable, store: Store | None = None, remote: bool = False) -> None:
+        self.is_persistent = store is not None
         self.loss: StoreError | None = None
         self.on_lost: Callable[[], object] = tuple
         self.after_backlog: Callable[[Callable[[], None]], object] | None = None
-        self._board = board
-        self._stream = None if store is None else store.stream(_NAME, _NAME, self._lose)
+        self._table = table
+        self._stream = None if store is None else store.stream(_NAME, _NAME, self._claim_lost)
         self._remote = remote
         self._lock = asyncio.Lock()
-        self._doubtful: set[str] = set()  # the store may not have what the board has for these
-        self._under_way: set[str] = set()  # those that the running write is making good
+        self._dirty: set[str] = set()  # the store may not have what the board has for these
+        self._being_written: set[str] = set()  # those that the running write is making good
         self._claimed = False
         self._failure: StoreError | None = None  # of the last write
         self._fails_fast = False
@@ -61,13 +61,13 @@ class Ledger:
         await self._stream.claim()
         self._claimed, self.opened_at = True, asyncio.get_running_loop().time()
         for item in sorted((await self._stream.items()).values(), key=itemgetter("number")):
-            self._board.add(entry := to_entry(item))
+            self._table.add(entry := to_entry(item))
             if not entry.is_final:
-                self._board.orphans[entry.id] = entry
+                self._table.orphans[entry.id] = entry
         if self.loss is not None:
             raise self.loss
 
-    async def write(self, *changes: tuple[Entry, dict[str, Any]]) -> None:
+    async def write(self, *changes: tuple[TaskEntry, dict[str, Any]]) -> None:
         """Store these entries with these changes, and only then make the changes: all or none."""
         if self._stream is not None:
             try:
@@ -78,22 +78,22 @@ class Ledger:
             for name, value in new.items():
                 setattr(entry, name, value)
 
-    async def note(self, *entries: Entry | None) -> None:
+    async def write_or_defer(self, *entries: TaskEntry | None) -> None:
         """Store what has happened in any case. If that fails, it goes with a later write."""
         if self._stream is not None:
-            self._doubtful.update(entry.id for entry in entries if entry)
+            self._dirty.update(entry.id for entry in entries if entry)
             try:
                 await self._write({})
             except StoreError as error:
                 log.error("The swarm could not store a task, and will try again: %s", error)
 
-    def is_stored(self, entry: Entry) -> bool:
-        return entry.id not in self._doubtful and entry.id not in self._under_way
+    def is_stored(self, entry: TaskEntry) -> bool:
+        return entry.id not in self._dirty and entry.id not in self._being_written
 
-    def read_cancelled(self, entry: Entry) -> Task:
+    def read_cancelled(self, entry: TaskEntry) -> Task:
         """The answer to a cancel, which is acknowledged only once it is stored."""
         is_noted = entry.is_final or entry.is_cancelled
-        if self.is_kept and not (is_noted and self.is_stored(entry)):
+        if self.is_persistent and not (is_noted and self.is_stored(entry)):
             raise SwarmError(
                 f"The task {entry.id} is stopped here, but that is not stored, so a later swarm "
                 "may run it again. Cancel it again once the store works. "
@@ -105,29 +105,29 @@ class Ledger:
         """Make good the writes that failed."""
         while True:
             await asyncio.sleep(_RETRY_EVERY)
-            if self._doubtful:
+            if self._dirty:
                 with suppress(StoreError):
                     await self._write({})
 
     async def close(self) -> None:
         """The coordinator has ended. No later swarm may adopt a task whose member will not."""
-        for entry in [entry for entry in self._board.entries.values() if entry.run]:
+        for entry in [entry for entry in self._table.entries.values() if entry.run]:
             run = entry.run or Run()
             try:
                 if run.member is not None and not run.stuck:
                     await run.member.wait_settled()
             except ActorStuck:
                 run.stuck = True
-            if run.stuck and self.is_kept:
+            if run.stuck and self.is_persistent:
                 entry.stuck_in = this_process()
-                self._doubtful.add(entry.id)
-        if self._doubtful:
+                self._dirty.add(entry.id)
+        if self._dirty:
             self._fails_fast, self.after_backlog = False, None
             try:
                 await self._write({})
             except StoreError as error:
                 text = "The swarm has closed without storing the tasks %s, which may run again: %s"
-                log.error(text, sorted(self._doubtful), error)
+                log.error(text, sorted(self._dirty), error)
 
     def launch_changes(self, agent: Agent | Command) -> dict[str, Any]:
         """What a later swarm needs, to be sure that a run which begins now has ended."""
@@ -138,7 +138,7 @@ class Ledger:
 
     def check(self, value: object, what: str) -> None:
         """Refuse what the swarm's own limits admit, but the store's does not."""
-        if self.is_kept:
+        if self.is_persistent:
             try:
                 encode(value, what)
             except Unstorable as error:
@@ -154,7 +154,7 @@ class Ledger:
             return Outcome(None, f"Its result cannot be stored as JSON: {error}")
         return outcome._replace(result=json.loads(text))
 
-    def _lose(self, error: StoreError) -> None:
+    def _claim_lost(self, error: StoreError) -> None:
         """The next swarm waits for the members by itself, as `launch_changes` has told it to."""
         if self.loss is None:
             self.loss = error
@@ -171,7 +171,7 @@ class Ledger:
             except StoreError as error:
                 self._failure = error
                 if isinstance(error, AlreadyOwned):
-                    self._lose(error)
+                    self._claim_lost(error)
                 elif loop.time() - began > _SLOW and self.after_backlog is not None:
                     self._fails_fast = True
                     self.after_backlog(self._try_again)
@@ -180,7 +180,7 @@ class Ledger:
 
     def _try_again(self) -> None:
         """While closing, members that end one by one would each wait. `close` tries for all."""
-        self._fails_fast = self._fails_fast and self._board.is_closing
+        self._fails_fast = self._fails_fast and self._table.is_closing
 
     async def _claim_and_write(self, items: dict[str, Any]) -> None:
         assert self._stream is not None
@@ -188,16 +188,16 @@ class Ledger:
             await self._stream.claim()
         if self.loss is not None:  # another swarm may have changed what this board shows
             raise StoreError(str(self.loss))
-        entries, doubtful = self._board.entries, set(self._doubtful)
-        put = {id: to_item(entries[id], {}) for id in doubtful if id in entries} | items
-        written = self._stream.write(put=put, delete=doubtful - put.keys())
+        entries, dirty = self._table.entries, set(self._dirty)
+        put = {id: to_item(entries[id], {}) for id in dirty if id in entries} | items
+        written = self._stream.write(put=put, delete=dirty - put.keys())
         self._claimed = False
-        self._doubtful, self._under_way = set(), doubtful
+        self._dirty, self._being_written = set(), dirty
         try:
             await written
         except BaseException:
-            self._doubtful |= doubtful | items.keys()
+            self._dirty |= dirty | items.keys()
             raise
         finally:
-            self._under_way = set()
+            self._being_written = set()
         self._claimed = True

@@ -35,17 +35,17 @@ class Run:
 
 
 @dataclass(slots=True, eq=False)
-class Claim:
+class HandoffClaim:
     """A handoff under way. Its successor is on no board, so dropping this frees all."""
 
-    successor: Entry
+    successor: TaskEntry
     answer: Deferred[Task] | None
-    limit: Deadline
-    deadline: Timer | None = None
+    deadline: Deadline
+    timer: Timer | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class TaskEntry:
     """A task, with all that the swarm keeps for it."""
 
     id: str
@@ -70,7 +70,7 @@ class Entry:
     handoffs: int = 0  # that members have made, in the chain that led to it
     is_cancelled: bool = False  # it is not to run again, even if its swarm dies before it settles
     run: Run | None = None
-    claim: Claim | None = None
+    claim: HandoffClaim | None = None
 
     @property
     def is_final(self) -> bool:
@@ -88,26 +88,26 @@ class Entry:
 
 @dataclass(slots=True, eq=False)
 class Team:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, TaskEntry] = field(default_factory=dict)
     slots: set[int] = field(default_factory=set)
-    queue: OrderedDict[int, Entry] = field(default_factory=OrderedDict)
+    queue: OrderedDict[int, TaskEntry] = field(default_factory=OrderedDict)
     unfinished: int = 0
 
 
-class Board:
+class TaskTable:
     def __init__(self, limits: Limits) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TaskEntry] = {}
         self.teams: dict[str, Team] = {}
-        self.orphans: dict[str, Entry] = {}  # unfinished, and from an earlier swarm
+        self.orphans: dict[str, TaskEntry] = {}  # unfinished, and from an earlier swarm
         self.is_closing = False  # set ahead of the coordinator's backlog, which then adds nothing
         # Stops a task's member, or with `None` every one, ahead of that backlog too.
-        self.halt: Callable[[Entry | None], object] = lambda entry: None
+        self.halt: Callable[[TaskEntry | None], object] = lambda entry: None
         self._limits = limits
-        self._finished: deque[Entry] = deque()
+        self._finished: deque[TaskEntry] = deque()
         self._busy_teams = 0
         self._number = 0
 
-    def find(self, id: str) -> Entry:
+    def find(self, id: str) -> TaskEntry:
         if not isinstance(id, str) or id not in self.entries:
             raise SwarmError(f"There is no task {id!r:.100}. Use the id that spawn gave.")
         return self.entries[id]
@@ -116,9 +116,11 @@ class Board:
         team = self.teams.get(name)
         return [entry.read() for entry in list(team.entries.values())] if team else []
 
-    def draft(self, team: str, agent: str, text: str, seat: int | None = None) -> Entry:
+    def new_entry(self, team: str, agent: str, text: str, seat: int | None = None) -> TaskEntry:
         self._number += 1
-        return Entry(secrets.token_hex(8), team, agent, text, self._number, seat or self._number)
+        return TaskEntry(
+            secrets.token_hex(8), team, agent, text, self._number, seat or self._number
+        )
 
     def has_slot(self, name: str) -> bool:
         team = self.teams.get(name)
@@ -134,7 +136,7 @@ class Board:
             raise SwarmError(f"The team {name!r} and its queue of {len(team.queue):,} are full.")
         return at_once
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: TaskEntry) -> None:
         team = self.teams.get(entry.team) or self.teams.setdefault(entry.team, Team())
         self.entries[entry.id] = team.entries[entry.id] = entry
         self._number = max(self._number, entry.number)
@@ -144,7 +146,7 @@ class Board:
             self._busy_teams += not team.unfinished
             team.unfinished += 1
 
-    def seat(self, entry: Entry) -> None:
+    def seat(self, entry: TaskEntry) -> None:
         """Give it the slot or the place in line that its status calls for."""
         team = self.teams[entry.team]
         if entry.status == "running":
@@ -153,16 +155,16 @@ class Board:
         else:
             team.queue[entry.seat] = entry
 
-    def unseat(self, entry: Entry) -> None:
+    def unseat(self, entry: TaskEntry) -> None:
         team = self.teams[entry.team]
         team.queue.pop(entry.seat, None)
         team.slots.discard(entry.seat)
 
-    def next_in_line(self, name: str) -> Entry | None:
+    def next_in_line(self, name: str) -> TaskEntry | None:
         team = self.teams.get(name)
         return next(iter(team.queue.values()), None) if team and self.has_slot(name) else None
 
-    def retire(self, entry: Entry) -> Entry | None:
+    def retire(self, entry: TaskEntry) -> TaskEntry | None:
         """It has become final. Returns the oldest finished task, if that is now forgotten."""
         team = self.teams[entry.team]
         team.unfinished -= 1
@@ -177,7 +179,7 @@ class Board:
             del self.teams[oldest.team]
         return oldest
 
-    def heir(self, id: str) -> Entry | None:
+    def latest_successor(self, id: str) -> TaskEntry | None:
         """The task that this one has become, through any number of handoffs."""
         entry = self.entries.get(id)
         while entry is not None and entry.successor is not None:
