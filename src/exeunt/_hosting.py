@@ -10,12 +10,12 @@ from typing import Any, Literal
 from exeunt import Context, Deferred, Job, Timer
 from exeunt.charts import Instance, Invocation, Scope
 
-Ending = Literal["elapse", "resolve", "reject"]  # the instance's methods
+EndMethod = Literal["elapse", "resolve", "reject"]  # the instance's methods
 
 _LONGEST_MESSAGE = 10_000
 
 
-class Errands:
+class ActivityRunner:
     """Keeps running just the timers and services that an instance has now.
 
     Args:
@@ -26,7 +26,7 @@ class Errands:
     def __init__(
         self,
         ctx: Context[Any],
-        ended: Callable[[Ending, str, Any], Any],
+        ended: Callable[[EndMethod, str, Any], Any],
         caller: Callable[..., Awaitable[Any]] | None = None,
     ) -> None:
         self._call = caller or partial(call, ctx.run_in_thread)
@@ -35,13 +35,13 @@ class Errands:
         self._running: dict[str, Timer | Job[Any] | None] = {}  # `None` once it has returned
         self._watchers: dict[Deferred[bool], str | None] = {}
 
-    def follow(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
+    def reconcile(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
         running, timers, calls = self._running, instance.timers, instance.invocations
         if running:
             wanted = {timer.token for timer in timers} | {call.token for call in calls}
             for token in [token for token in running if token not in wanted]:
-                if (errand := running.pop(token)) is not None:
-                    errand.cancel()
+                if (activity := running.pop(token)) is not None:
+                    activity.cancel()
         for timer in timers:
             if (token := timer.token) not in running:
                 seconds = max(0, seconds_left.get(token, timer.milliseconds / 1000))
@@ -57,11 +57,11 @@ class Errands:
         self._running = {}
 
     def pause(self) -> None:
-        """Stop all. The next `follow` starts them again, but for services that have returned."""
-        for token, errand in list(self._running.items()):
-            if errand is not None:
+        """Stop all. The next `reconcile` starts them again, but for services that have returned."""
+        for token, activity in list(self._running.items()):
+            if activity is not None:
                 del self._running[token]
-                errand.cancel()
+                activity.cancel()
 
     def watch(self, instance: Instance[Any], state: str | None) -> Deferred[bool]:
         if state is not None:
@@ -120,6 +120,6 @@ def describe(kind: str, message: object) -> dict[str, str]:
     return {"type": kind, "message": str(message)[:_LONGEST_MESSAGE]}
 
 
-def conclude(instance: Instance[Any], how: str, token: str, value: Any, scope: Scope) -> Any:
+def end_activity(instance: Instance[Any], how: str, token: str, value: Any, scope: Scope) -> Any:
     arguments = (token,) if how == "elapse" else (token, value)
     return getattr(instance, how)(*arguments, scope=scope)

@@ -20,7 +20,7 @@ from exeunt import (
     StartError,
     raises,
 )
-from exeunt._hosting import Ending, Errands, conclude, describe
+from exeunt._hosting import ActivityRunner, EndMethod, describe, end_activity
 from exeunt.charts import (
     ChartError,
     Invocation,
@@ -34,7 +34,7 @@ from exeunt.charts import (
 
 __all__ = ["ChartActor"]
 
-_CHILDS_GRACE = 5
+_CHILD_STOP_TIMEOUT = 5
 _DEEPEST_CHILD = 32
 
 
@@ -64,8 +64,8 @@ class ChartActor(Actor):
         self._on_effect = on_effect
         self._values = scope.values if scope else {}
         self._children: dict[str, Ref[ChartActor]] = {}
-        self._dismissed: set[Ref[Any]] = set()  # until their links' notices have come
-        self._stillborn: set[str] = set()  # until their `onError` has been taken
+        self._stopped_children: set[Ref[Any]] = set()  # until their links' notices have come
+        self._failed_to_start: set[str] = set()  # until their `onError` has been taken
         scope = Scope(self._values)
         if snapshot is None:
             self._instance = machine.start(input, scope=scope, host_children=True)
@@ -73,15 +73,15 @@ class ChartActor(Actor):
             self._instance = machine.restore(snapshot, scope=scope, host_children=True)
 
     async def on_start(self) -> None:
-        self._errands = Errands(self.ctx, self._ended)
+        self._activities = ActivityRunner(self.ctx, self._ended)
         await self._carry_out(self._instance.initial_effects, Scope(self._values))
 
     async def on_exit_signal(self, signal: Exit, /) -> None:
         if token := self._token_of(signal.source):
             del self._children[token]
             await self._ended("reject", token, _describe(signal.reason))
-        elif signal.source in self._dismissed:
-            self._dismissed.remove(signal.source)
+        elif signal.source in self._stopped_children:
+            self._stopped_children.remove(signal.source)
         elif signal.reason != Normal():
             self.ctx.stop(signal.reason)
 
@@ -102,17 +102,17 @@ class ChartActor(Actor):
     @raises(ChartError)
     def wait_for(self, state: str | None = None) -> Deferred[bool]:
         """Answers once `state` is active, or the machine is done; `False` if it ends otherwise."""
-        return self._errands.watch(self._instance, state)
+        return self._activities.watch(self._instance, state)
 
     async def from_child(
-        self, child: Ref[Any], letter: SendParent | tuple[Ending, Any], scope: Scope
+        self, child: Ref[Any], letter: SendParent | tuple[EndMethod, Any], scope: Scope
     ) -> None:
         """For its own children. One whose state has been left is not heard."""
         if token := self._token_of(child):
             if isinstance(letter, SendParent):
                 result = self._instance.fire(letter.event, letter.payload, scope=scope)
             else:
-                result = conclude(self._instance, letter[0], token, letter[1], scope)
+                result = end_activity(self._instance, letter[0], token, letter[1], scope)
             await self._committed(result)
 
     def _refuse(self, error: Exception) -> Deferred[Any]:
@@ -120,8 +120,8 @@ class ChartActor(Actor):
         answer.fail(error)
         return answer
 
-    async def _ended(self, how: Ending, token: str, value: Any) -> None:
-        await self._committed(conclude(self._instance, how, token, value, Scope(self._values)))
+    async def _ended(self, how: EndMethod, token: str, value: Any) -> None:
+        await self._committed(end_activity(self._instance, how, token, value, Scope(self._values)))
 
     async def _committed(self, result: Result) -> Result:
         # The step is over, so what it has sent must arrive even if its scope ends now.
@@ -129,12 +129,12 @@ class ChartActor(Actor):
         return result
 
     async def _carry_out(self, effects: Sequence[Any], scope: Scope) -> None:
-        self._errands.follow(self._instance)
-        letters: dict[str, list[SendTo]] = {}  # by their children's tokens
+        self._activities.reconcile(self._instance)
+        sends: dict[str, list[SendTo]] = {}  # by their children's tokens
         for effect in effects:
             if isinstance(effect, SendTo):
-                letters.setdefault(effect.to, []).append(effect)
-        await self._follow_children(letters, scope)
+                sends.setdefault(effect.to, []).append(effect)
+        await self._reconcile_children(sends, scope)
         for effect in effects:
             if not isinstance(effect, SendTo):
                 await self._effect(effect, scope)
@@ -149,23 +149,23 @@ class ChartActor(Actor):
         if self._instance.status == "error":
             self.ctx.stop(Failure(self._instance.output))
 
-    async def _follow_children(self, letters: dict[str, list[SendTo]], scope: Scope) -> None:
+    async def _reconcile_children(self, sends: dict[str, list[SendTo]], scope: Scope) -> None:
         """A child that is left gets its last mail, and has settled before any other starts."""
         wanted = {i.token: i for i in self._instance.invocations if i.machine is not None}
         for token in [token for token in self._children if token not in wanted]:
-            self._dismissed.add(child := self._children.pop(token))
-            _send(child, letters.get(token, ()), scope)
-            await self._dismiss(child)
-        self._stillborn &= wanted.keys()
+            self._stopped_children.add(child := self._children.pop(token))
+            _send(child, sends.get(token, ()), scope)
+            await self._stop_child(child)
+        self._failed_to_start &= wanted.keys()
         for token, invocation in wanted.items():
-            if token not in self._children and token not in self._stillborn:
+            if token not in self._children and token not in self._failed_to_start:
                 await self._spawn(invocation)
             if token in self._children:
-                _send(self._children[token], letters.get(token, ()), scope)
+                _send(self._children[token], sends.get(token, ()), scope)
 
-    async def _dismiss(self, child: Ref[ChartActor]) -> None:
+    async def _stop_child(self, child: Ref[ChartActor]) -> None:
         try:
-            await asyncio.wait_for(child.drain(Shutdown()), _CHILDS_GRACE)
+            await asyncio.wait_for(child.drain(Shutdown()), _CHILD_STOP_TIMEOUT)
         except TimeoutError:
             child.kill()
         await child.wait_settled()
@@ -176,7 +176,7 @@ class ChartActor(Actor):
             self._children[invocation.token] = await self.ctx.spawn(spec)
         except StartError as error:
             self.ctx.tell_after(0, self._ended, "reject", invocation.token, _describe(error.reason))
-            self._stillborn.add(invocation.token)
+            self._failed_to_start.add(invocation.token)
 
     def _token_of(self, child: Ref[Any] | None) -> str | None:
         return next((token for token, ref in self._children.items() if ref == child), None)
@@ -196,8 +196,8 @@ class _Child(ChartActor):
         )
         self._parent = parent
 
-    async def deliver(self, letter: SendTo, scope: Scope) -> None:
-        await self._committed(self._instance.fire(letter.event, letter.payload, scope=scope))
+    async def deliver(self, send: SendTo, scope: Scope) -> None:
+        await self._committed(self._instance.fire(send.event, send.payload, scope=scope))
 
     async def _effect(self, effect: object, scope: Scope) -> None:
         if isinstance(effect, SendParent):
@@ -206,13 +206,13 @@ class _Child(ChartActor):
             await super()._effect(effect, scope)
 
     def _finished(self, scope: Scope) -> None:
-        how: Ending = "resolve" if self._instance.status == "done" else "reject"
+        how: EndMethod = "resolve" if self._instance.status == "done" else "reject"
         self._parent.tell(ChartActor.from_child, self.ctx.ref, (how, self._instance.output), scope)
 
 
-def _send(child: Ref[Any], letters: Sequence[SendTo], scope: Scope) -> None:
-    for letter in letters:
-        child.tell(_Child.deliver, letter, scope)
+def _send(child: Ref[Any], sends: Sequence[SendTo], scope: Scope) -> None:
+    for send in sends:
+        child.tell(_Child.deliver, send, scope)
 
 
 def _describe(reason: ExitReason) -> dict[str, str]:

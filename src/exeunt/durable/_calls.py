@@ -9,7 +9,7 @@ from exeunt import Context
 from exeunt._hosting import call
 
 
-class Calls:
+class CallTracker:
     """A call counts until it has unwound, and until its thread has returned, cancelled or not."""
 
     def __init__(self, ctx: Context[Any]) -> None:

@@ -18,9 +18,9 @@ from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from exeunt._hosting import conclude
+from exeunt._hosting import end_activity
 from exeunt.charts import ChartError, Instance, Machine, Result, Scope, StepError
-from exeunt.durable._recorded import Running, activities_of, identity
+from exeunt.durable._recorded import RecordedActivities, activities_of, identity
 from exeunt.store import Stream
 from exeunt.store._values import (
     CheckedDict,
@@ -59,7 +59,9 @@ class Journal:
         self._tip_due = self.due
         self._tip_tokens: Collection[str] = ()  # of its timers and invokes
         self._is_outdated = False  # the records are another machine's, so a checkpoint is next
-        self._passing: int | None = None  # the step of a checkpoint that need not be kept
+        self._temporary_checkpoint: int | None = (
+            None  # the step of a checkpoint that need not be kept
+        )
         self.outbox: dict[str, Any] = {}  # by the items' keys, in order
         self._id = id
         self._machine = machine
@@ -70,13 +72,13 @@ class Journal:
         checkpoint, records = await self.stream.read()
         if records:
             items = await self.stream.items()
-            instance, running = self._replay(checkpoint, records, scope)
+            instance, recorded = self._replay(checkpoint, records, scope)
             self.instance = self.tip = instance
             self.step = self._tip_step = max(records)
             timers = (timer.token for timer in instance.timers)
-            self.due = self._tip_due = {t: running.due[t] for t in timers if t in running.due}
+            self.due = self._tip_due = {t: recorded.due[t] for t in timers if t in recorded.due}
             self._tip_tokens = set(activities_of(instance.snapshot()))
-            self._is_outdated, self._passing = running.is_outdated, None
+            self._is_outdated, self._temporary_checkpoint = recorded.is_outdated, None
             self.outbox = {key: items[key][2] for key in sorted(items, key=lambda k: items[k][:2])}
         return bool(records)
 
@@ -101,8 +103,8 @@ class Journal:
 
     async def checkpoint(self) -> None:
         """It has its own times, since a record of 0.1 may know its timers by other tokens."""
-        if self._passing == self._tip_step:
-            self._passing = None
+        if self._temporary_checkpoint == self._tip_step:
+            self._temporary_checkpoint = None
         checkpoint = CheckedDict(self.tip.snapshot(), due=self._tip_due)
         await self.stream.write(checkpoint=(self._tip_step, checkpoint))
 
@@ -126,43 +128,43 @@ class Journal:
                 record["invokes"] = [token for token in activities if token not in due]
         for index, effect in enumerate(effects):
             items[f"{step}:{index}"] = CheckedList([step, index, as_json(effect, "An effect")])
-        is_lasting = self._is_outdated or not step % self._every
-        has_checkpoint = is_lasting or input[0] != "fire"
+        is_permanent = self._is_outdated or not step % self._every
+        has_checkpoint = is_permanent or input[0] != "fire"
         written = self.stream.write(
             record=(step, record),
             key=key,
             checkpoint=(step, CheckedDict(snapshot)) if has_checkpoint else None,
             put=items,
-            _supersedes=self._passing if has_checkpoint else None,
+            _supersedes=self._temporary_checkpoint if has_checkpoint else None,
         )
         self.tip, self._tip_step, self._tip_due = instance, step, due
         self._tip_tokens, self._is_outdated = set(activities) if activities else (), False
         if has_checkpoint:
-            self._passing = None if is_lasting else step
+            self._temporary_checkpoint = None if is_permanent else step
         return written, instance, step, due, items
 
     def _replay(
         self, checkpoint: Any, records: dict[int, Any], scope: Scope
-    ) -> tuple[Instance[Any], Running]:
+    ) -> tuple[Instance[Any], RecordedActivities]:
         first, *later = records
         step = first
         try:
             instance = self._machine.restore(checkpoint, scope=scope)
-            running = Running(checkpoint, records[first])
+            recorded = RecordedActivities(checkpoint, records[first])
             for step in later:
                 record = records[step]
                 for state in record["states"]:
                     instance.matches(state)  # which refuses one that the machine no longer has
                 method, _, value = record["do"]
-                instance, name = running.prepare(instance, record)
+                instance, name = recorded.prepare(instance, record)
                 _apply(instance, method, name, value, scope)
-                running.follow(instance, record)
+                recorded.advance(instance, record)
                 if _digest(instance.snapshot()) != record["digest"]:
                     if instance.states == record["states"]:
-                        instance = running.align(instance)  # a child may have been added
+                        instance = recorded.align(instance)  # a child may have been added
                     if _digest(instance.snapshot()) != record["digest"]:
                         raise self._diverged(step, record["states"], instance.states)
-            return running.align(instance), running
+            return recorded.align(instance), recorded
         except (ChartError, StepError, TypeError) as error:
             advice = " A replay has the scope that open() was given." * isinstance(error, StepError)
             raise RecoveryError(
@@ -218,17 +220,17 @@ def _check_parts(snapshot: dict[str, Any]) -> None:
 def _apply(instance: Instance[Any], method: str, name: str, value: Any, scope: Scope) -> Result:
     if method == "fire":
         return instance.fire(name, value, scope=scope)
-    result: Result = conclude(instance, method, name, value, scope)
+    result: Result = end_activity(instance, method, name, value, scope)
     return result
 
 
 def _digest(snapshot: dict[str, Any]) -> str:
-    return blake2b(_canonical(_essence(snapshot)).encode(), digest_size=8).hexdigest()
+    return blake2b(_canonical(_digest_input(snapshot)).encode(), digest_size=8).hexdigest()
 
 
-def _essence(snapshot: dict[str, Any]) -> list[Any]:
+def _digest_input(snapshot: dict[str, Any]) -> list[Any]:
     children = [
-        _essence(activity["child"])
+        _digest_input(activity["child"])
         for activity in snapshot.get("running", ())
         if "child" in activity
     ]

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from exeunt import Context, Deferred, Job
-from exeunt.durable._calls import Calls
+from exeunt.durable._calls import CallTracker
 from exeunt.durable._journal import Journal
 from exeunt.store import StoreError
 
@@ -26,7 +26,7 @@ class Outbox:
         ctx: Context[Any],
         id: str,
         journal: Journal,
-        calls: Calls,
+        calls: CallTracker,
         on_effect: Callable[[Any, str], object] | None,
         store_failed: Callable[[StoreError], object],
     ) -> None:

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from exeunt import Actor, Deferred, ExitReason, Shutdown, Timer, raises
-from exeunt._hosting import Ending, Errands, describe
+from exeunt._hosting import ActivityRunner, EndMethod, describe
 from exeunt.charts import Instance, Machine, Result, Scope, StepError
-from exeunt.durable._calls import Calls
+from exeunt.durable._calls import CallTracker
 from exeunt.durable._journal import Input, Journal, RecoveryError
 from exeunt.durable._outbox import FIRST_RETRY, SLOWEST_RETRY, Outbox, log
-from exeunt.durable._reentry import Stepping
+from exeunt.durable._reentry import ReentryGuard
 from exeunt.store import AlreadyOwned, Fenced, Store, StoreError
 from exeunt.store._values import OverLimit, Unstorable, as_json
 
@@ -70,8 +70,8 @@ class Owner(Actor):
 
     def on_start(self) -> None:
         self.ctx.on_release(self._release)
-        self._calls = calls = Calls(self.ctx)
-        self._errands = Errands(self.ctx, self._ended, calls.call)
+        self._calls = calls = CallTracker(self.ctx)
+        self._activities = ActivityRunner(self.ctx, self._ended, calls.call)
         self._outbox = Outbox(
             self.ctx, self._key[1], self._journal, calls, self._setup.on_effect, self._store_failed
         )
@@ -87,7 +87,7 @@ class Owner(Actor):
             return journal
         self._values = scope.values
         try:
-            with Stepping(self._key):
+            with ReentryGuard(self._key):
                 if not await self._recover(take_over=force):
                     pending = journal.begin(start())
                     await pending[0]
@@ -106,24 +106,24 @@ class Owner(Actor):
         """The usual turn is plain, and over before the write is."""
         answer = self.ctx.defer()
         if key is not None or self._in_doubt or self._fenced or self._overdue_tokens():
-            return self._fire_when_sure(input, scope, key, answer)
+            return self._check_and_fire(input, scope, key, answer)
         self._take(input, scope, key, answer.reply, answer.fail)
         return answer
 
     @raises(*REFUSALS)
     async def at(self, step: int) -> Instance[Any]:
-        with Stepping(self._key):
+        with ReentryGuard(self._key):
             return await self._journal.at(step, Scope(self._values))
 
     @raises(*REFUSALS)
     async def checkpoint(self) -> None:
-        await self._surely(self._journal.checkpoint)
+        await self._with_recovery(self._journal.checkpoint)
 
     @raises(*REFUSALS)
     def wait_for(self, state: str | None) -> Deferred[bool]:
         if self._fenced:
             raise Fenced(self._fenced)
-        return self._errands.watch(self._journal.instance, state)
+        return self._activities.watch(self._journal.instance, state)
 
     async def keep(self) -> bool:
         """An `open` is about to return. It must try again if this owner is on its way out."""
@@ -165,7 +165,9 @@ class Owner(Actor):
         self._releasing = asyncio.create_task(release())
         return asyncio.wait([self._releasing], timeout=_RELEASE_WAITS)
 
-    async def _ended(self, how: Ending, token: str, value: Any, pause: float = FIRST_RETRY) -> None:
+    async def _ended(
+        self, how: EndMethod, token: str, value: Any, pause: float = FIRST_RETRY
+    ) -> None:
         """No caller can be told of a failure here, so the step is tried until its state is left."""
         self._failing.discard(token)
         if not self._awaits(token):
@@ -175,13 +177,13 @@ class Owner(Actor):
         except Unstorable as error:
             how, value = "reject", self._unstorable(error)
         try:
-            await self._surely(self._make_sure)
+            await self._with_recovery(self._recover_if_needed)
         except REFUSALS as error:
             self._try_later([how, token, value], pause, error)
         else:
-            self._conclude([how, token, value], pause)
+            self._end_activity([how, token, value], pause)
 
-    def _conclude(self, input: Input, pause: float) -> None:
+    def _end_activity(self, input: Input, pause: float) -> None:
         """Take the step of a timer or a service, unless its state has been left."""
         how, token, _ = input
         try:
@@ -190,7 +192,7 @@ class Owner(Actor):
                 self._take(input, Scope(self._values), None, None, failed)
         except REFUSALS as error:
             if how == "resolve" and isinstance(error, OverLimit):  # as part of the context, say
-                self._conclude(["reject", token, self._unstorable(error)], pause)
+                self._end_activity(["reject", token, self._unstorable(error)], pause)
             else:
                 self._failing.add(token)
                 self._try_later(input, pause, error)
@@ -226,23 +228,23 @@ class Owner(Actor):
             for number, token in enumerate(tokens):
                 if number:
                     await asyncio.sleep(0)
-                self._conclude(["elapse", token, None], FIRST_RETRY)
+                self._end_activity(["elapse", token, None], FIRST_RETRY)
         finally:
             self._catching_up = False
         if not (self._fenced or self._in_doubt):
-            self._follow()  # their writes may all be done
+            self._reconcile()  # their writes may all be done
 
     def _awaits(self, token: str) -> bool:
         tip = self._journal.tip
         return token in [t.token for t in tip.timers] + [i.token for i in tip.invocations]
 
-    async def _fire_when_sure(
+    async def _check_and_fire(
         self, input: Input, scope: Scope, key: str | None, answer: Deferred[Result]
     ) -> Deferred[Result]:
         async def is_new() -> bool:
             return key is None or await self._stream.find(key) is None
 
-        if await self._surely(is_new):
+        if await self._with_recovery(is_new):
             await self._take_overdue()
             self._take(input, scope, key, answer.reply, answer.fail)
         else:
@@ -257,12 +259,12 @@ class Owner(Actor):
         committed: Callable[[Result], object] | None,
         failed: Callable[[Exception], object],
     ) -> None:
-        with Stepping(self._key) as stepping:
+        with ReentryGuard(self._key) as guard:
             result, pending = self._journal.take(input, scope, key)
-            stepping.linger()
+            guard.keep_open()
 
         def written(write: asyncio.Future[None]) -> None:
-            stepping.end()
+            guard.end()
             if write is self._overdue:
                 self._overdue = None
             if isinstance(error := write.exception(), Exception):
@@ -272,7 +274,7 @@ class Owner(Actor):
             self._journal.commit(pending)
             if committed is not None:
                 committed(result)
-            self._follow()
+            self._reconcile()
 
         self._last_write = pending[0]
         if self._catching_up:
@@ -285,7 +287,7 @@ class Owner(Actor):
         await self._stream.claim(take_over=take_over)
         found = await self._journal.recover(Scope(self._values))
         if self._journal.step != known:
-            self._errands.cancel()
+            self._activities.cancel()
         if not self._stream.is_claimed:
             raise StoreError(f"The claim on {self._key[1]!r} was lost as it was read. Try again.")
         self._in_doubt, self._recovered = False, True
@@ -295,9 +297,9 @@ class Owner(Actor):
         if not (self._fenced or self._in_doubt):
             await self._take_overdue()
         if not (self._fenced or self._in_doubt):
-            self._follow()
+            self._reconcile()
 
-    def _follow(self) -> None:
+    def _reconcile(self) -> None:
         """It waits for overdue timers, so that no service starts for a state that they leave."""
         if (
             self._stream.is_claimed
@@ -308,21 +310,21 @@ class Owner(Actor):
             if self._recovered:
                 now, self._recovered = time.time(), False
                 left = {token: due - now for token, due in self._journal.due.items()}
-            self._errands.follow(self._journal.instance, left)
+            self._activities.reconcile(self._journal.instance, left)
             self._outbox.wake()
 
-    async def _make_sure(self) -> None:
+    async def _recover_if_needed(self) -> None:
         if self._fenced:
             raise Fenced(self._fenced)
         if self._in_doubt:
-            with Stepping(self._key):
+            with ReentryGuard(self._key):
                 await self._recover(take_over=False)
             self._fenced = None  # another may have had it meanwhile, and let it go
             await self._resume()
 
-    async def _surely(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _with_recovery(self, work: Callable[[], Awaitable[T]]) -> T:
         try:
-            await self._make_sure()
+            await self._recover_if_needed()
             return await work()
         except StoreError as error:
             self._store_failed(error)
@@ -330,7 +332,7 @@ class Owner(Actor):
 
     def _claim_lost(self, error: StoreError) -> Awaitable[None] | None:
         """Waits for no turn, since one may be waiting on that very store."""
-        self._errands.pause()
+        self._activities.pause()
         self._outbox.pause()
         if self.ctx.ref.is_alive:
             self._store_failed(error)
@@ -339,8 +341,8 @@ class Owner(Actor):
     def _store_failed(self, error: Exception, pause: float = FIRST_RETRY) -> None:
         if isinstance(error, (Fenced, AlreadyOwned)):
             self._fenced = self._fenced or f"{error} Open it again to take it back."
-            self._errands.cancel()
-            self._errands.fail_watchers(error)
+            self._activities.cancel()
+            self._activities.fail_watchers(error)
             self._outbox.pause()
         else:
             self._in_doubt = True
@@ -350,7 +352,7 @@ class Owner(Actor):
         self._retry = None
         try:
             if not self._fenced:
-                await self._make_sure()
+                await self._recover_if_needed()
         except StoreError as error:
             if pause < _SLOWEST_RECOVERY:
                 log.warning("%r cannot go on yet: %s", self._key[1], error)

@@ -15,7 +15,7 @@ from typing import Any
 from exeunt.charts import Delay, Instance, Invocation, Machine
 from exeunt.charts._matching import Entry, match_invokes, match_timers
 from exeunt.charts._state import Activities, Activity, InstanceState
-from exeunt.durable._due import match_times
+from exeunt.durable._legacy_timers import match_times
 
 _IDENTITY = ("state", "after", "invoke", "src", "input")
 
@@ -35,7 +35,7 @@ def identity(activity: Entry) -> dict[str, Any]:
     return {key: activity[key] for key in (*_IDENTITY, "milliseconds") if key in activity}
 
 
-class Running:
+class RecordedActivities:
     """What the records have running, as of the last one that it has followed.
 
     Attributes:
@@ -57,15 +57,15 @@ class Running:
     def prepare(self, instance: Instance[Any], record: Mapping[str, Any]) -> tuple[Any, str]:
         """The instance to which this record's input is to be given, and that input's name."""
         method, name, _ = record["do"]
-        if method != "fire" or _is_nameless(record):
+        if method != "fire" or _is_legacy(record):
             instance = self.align(instance)
         if method == "elapse":
             name = next((new for new, old in self._stored_as.items() if old == name), "")
         return instance, name
 
-    def follow(self, instance: Instance[Any], record: Mapping[str, Any]) -> None:
+    def advance(self, instance: Instance[Any], record: Mapping[str, Any]) -> None:
         """The instance has taken this record's step."""
-        if _is_nameless(record):
+        if _is_legacy(record):
             self._guess(instance, record["due"])
         else:
             self.due = record.get("due", {})
@@ -137,7 +137,7 @@ class Running:
         return entry | {"token": token.rpartition("/")[2]} if token in self._activities else entry
 
 
-def _is_nameless(record: Mapping[str, Any]) -> bool:
+def _is_legacy(record: Mapping[str, Any]) -> bool:
     """Exeunt 0.1 wrote it, with something running."""
     return "due" in record and "began" not in record
 

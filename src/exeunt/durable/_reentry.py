@@ -6,30 +6,30 @@ from contextvars import ContextVar
 
 from exeunt.charts import ReentrantStep
 
-_STEP: ContextVar[Stepping | None] = ContextVar("exeunt.step", default=None)
+_STEP: ContextVar[ReentryGuard | None] = ContextVar("exeunt.step", default=None)
 
 
-class Stepping:
+class ReentryGuard:
     """One step. Contexts that are copied within its `with` know of it, until it is over."""
 
-    __slots__ = ("_lingers", "_token", "key")
+    __slots__ = ("_stays_open", "_token", "key")
 
     def __init__(self, key: tuple[object, str]) -> None:
         self.key: tuple[object, str] | None = key
-        self._lingers = False
+        self._stays_open = False
 
-    def __enter__(self) -> Stepping:
+    def __enter__(self) -> ReentryGuard:
         self._token = _STEP.set(self)
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         _STEP.reset(self._token)
-        if not self._lingers:
+        if not self._stays_open:
             self.key = None
 
-    def linger(self) -> None:
+    def keep_open(self) -> None:
         """The step goes on after the block, until it is on disk."""
-        self._lingers = True
+        self._stays_open = True
 
     def end(self) -> None:
         self.key = None

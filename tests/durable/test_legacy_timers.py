@@ -3,7 +3,7 @@
 import pytest
 
 from exeunt.charts import Delay
-from exeunt.durable._due import match_times
+from exeunt.durable._legacy_timers import match_times
 
 
 @pytest.mark.parametrize(

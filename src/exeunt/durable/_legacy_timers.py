@@ -33,7 +33,7 @@ def match_times(
         return {new: (old, stored[old]) for new, old in in_order.items()}
 
     latest = min(now, *stored.values()) + _SAME
-    pairs = _best_reading(stored, lengths, latest)
+    pairs = _best_pairing(stored, lengths, latest)
     agreeing = [sum(abs(one - other) < _SAME for other in starts) for one in starts]
     if in_order and len(pairs) <= max(agreeing):
         return {new: (old, stored[old]) for new, old in in_order.items()}
@@ -52,7 +52,7 @@ def match_times(
     return found
 
 
-def _best_reading(
+def _best_pairing(
     stored: Mapping[str, float], lengths: Mapping[str, float], latest: float
 ) -> dict[str, str]:
     """Of the starts that explain the most timers, the last, so that none fires early."""
