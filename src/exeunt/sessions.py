@@ -85,7 +85,7 @@ class Sessions(Generic[A]):
             raise RuntimeError("Sessions can be entered only once. Make a new one.")
         self._loop = asyncio.get_running_loop()
         self._supervisor = await self._system.spawn(DynamicSupervisor.spec(self._limit))
-        self._unsubscribe = self._system.subscribe(self._hear)
+        self._unsubscribe = self._system.subscribe(self._on_event)
         return self
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
@@ -201,7 +201,7 @@ class Sessions(Generic[A]):
                 if use.on_end is not None:
                     self._loop.call_soon(use.on_end, reason)
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if isinstance(event, ActorExited):
             self._report(event.ref, event.reason)
 

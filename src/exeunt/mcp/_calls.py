@@ -23,7 +23,7 @@ log = logging.getLogger("exeunt")
 # For a tool to clean up behind a shield. After it, one that blocks a thread is left behind.
 CANCEL_GRACE = 2.0
 # For a shutdown to wait on a call that has been cut off. Only one that ignores that lasts so long.
-LONGEST_CUT = 5.0
+LONGEST_CANCEL_WAIT = 5.0
 
 
 @dataclass(slots=True)
@@ -35,12 +35,12 @@ class Caller:
     opening: bool = False  # its `initialize` is yet to be accepted
 
     @property
-    def of_sessions(self) -> object:
+    def session_owner(self) -> object:
         """An id of one kind is no use as the other."""
         return "session", self.user
 
     @property
-    def of_handles(self) -> object:
+    def handle_owner(self) -> object:
         return "handle", self.user
 
 
@@ -49,7 +49,7 @@ CALL: ContextVar[Call | None] = ContextVar("exeunt.call", default=None)
 
 
 class Call:
-    __slots__ = ("_alarm", "_cut", "_scope", "_task", "_uses", "caller", "sessions")
+    __slots__ = ("_cancel_timer", "_cut", "_scope", "_task", "_uses", "caller", "sessions")
 
     def __init__(self, sessions: Sessions[Any], caller: Caller) -> None:
         self.sessions = sessions
@@ -58,7 +58,7 @@ class Call:
         self._scope = anyio.CancelScope()
         self._uses: dict[str, AbstractContextManager[Any]] = {}
         self._cut: str | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._cancel_timer: asyncio.TimerHandle | None = None
 
     def use(self, id: str, owner: object) -> Ref[Any]:
         """Safe on any thread. A task that outlives its call keeps nothing busy."""
@@ -68,7 +68,7 @@ class Call:
             use.__exit__(None, None, None)
         return ref
 
-    def let_go(self, id: str) -> None:
+    def release(self, id: str) -> None:
         if (use := self._uses.pop(id, None)) is not None:
             use.__exit__(None, None, None)
 
@@ -76,7 +76,7 @@ class Call:
         if self._task is not None and self._cut is None:
             self._cut = explain(reason)
             self._scope.cancel()
-            self._alarm = self._task.get_loop().call_later(CANCEL_GRACE, self._insist)
+            self._cancel_timer = self._task.get_loop().call_later(CANCEL_GRACE, self._cancel_task)
 
     async def run(self, handle: Callable[[Any], Awaitable[Any]], request: Any) -> Any:
         """Whatever the handler raises, only this request fails."""
@@ -89,8 +89,12 @@ class Call:
         except Exception:
             raise
         except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and self._cut and self._alarm is None:
-                task.uncancel()  # that was `_insist`
+            if (
+                isinstance(error, asyncio.CancelledError)
+                and self._cut
+                and self._cancel_timer is None
+            ):
+                task.uncancel()  # that was `_cancel_task`
             if task.cancelling() or task.get_loop().is_closed():
                 raise
             if self._cut is None:
@@ -99,16 +103,16 @@ class Call:
             CALL.reset(token)
             CALLER.reset(callers_token)
             self._task = None
-            if self._alarm is not None:
-                self._alarm.cancel()
+            if self._cancel_timer is not None:
+                self._cancel_timer.cancel()
             for id in list(self._uses):
-                self.let_go(id)
+                self.release(id)
         raise MCPError(INTERNAL_ERROR, self._cut or "Internal server error")
 
-    def _insist(self) -> None:
+    def _cancel_task(self) -> None:
         """Unlike a cancel scope, this passes shields, as that round a blocking tool."""
         assert self._task is not None
-        self._alarm = None
+        self._cancel_timer = None
         self._task.cancel()
 
 

@@ -18,9 +18,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from exeunt import ExitReason, Shutdown
 from exeunt.mcp._calls import Caller, explain, log
-from exeunt.mcp._replay import OwnEvents
+from exeunt.mcp._replay import SessionEventStore
 
-_LAST_WORDS = 0.2  # seconds in which the calls that were cut off can say so themselves
+_REPLY_GRACE = 0.2  # seconds in which the calls that were cut off can say so themselves
 
 
 class Connection:
@@ -30,7 +30,7 @@ class Connection:
         self.transport = StreamableHTTPServerTransport(
             mcp_session_id=caller.session,
             is_json_response_enabled=manager.json_response,
-            event_store=manager.event_store and OwnEvents(manager.event_store),
+            event_store=manager.event_store and SessionEventStore(manager.event_store),
             security_settings=manager.security_settings,
             retry_interval=manager.retry_interval,
         )
@@ -38,8 +38,8 @@ class Connection:
         self._reason: ExitReason | None = None
         self._ending = asyncio.Event()
         self._posts = 0
-        self._quiet = asyncio.Event()
-        self.task = asyncio.create_task(self._live(manager.app, state), context=context)
+        self._posts_done = asyncio.Event()
+        self.task = asyncio.create_task(self._serve(manager.app, state), context=context)
 
     def end(self, reason: ExitReason) -> None:
         self._reason = self._reason or reason
@@ -54,7 +54,7 @@ class Connection:
         finally:
             self._posts -= 1
             if self._reason and not self._posts:
-                self._quiet.set()
+                self._posts_done.set()
 
     def _why_cut(self) -> ExitReason | None:
         """The SDK's streams also end by themselves, on a DELETE and when uvicorn is signalled."""
@@ -62,7 +62,7 @@ class Connection:
             return Shutdown("closed")
         return self._reason or (Shutdown() if AppStatus.should_exit else None)
 
-    async def _live(self, server: Any, state: object) -> None:
+    async def _serve(self, server: Any, state: object) -> None:
         async def serve() -> None:
             await serve_loop(server, *streams, lifespan_state=state, session_id=self.caller.session)
             self.end(Shutdown("closed"))
@@ -72,8 +72,8 @@ class Connection:
                 group.start_soon(serve)
                 self.connected.set()
                 await self._ending.wait()
-                with anyio.move_on_after(_LAST_WORDS if self._posts else 0):
-                    await self._quiet.wait()
+                with anyio.move_on_after(_REPLY_GRACE if self._posts else 0):
+                    await self._posts_done.wait()
                 await self.transport.terminate()
                 group.cancel_scope.cancel()
         except Exception:

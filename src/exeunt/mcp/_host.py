@@ -26,12 +26,16 @@ from exeunt.events import Event
 from exeunt.mcp import _stdio
 from exeunt.mcp._calls import CALL, CALLER, Call, Caller, guard_tasks
 from exeunt.mcp._router import SESSION_HEADER, user_of
-from exeunt.mcp._running import Running
+from exeunt.mcp._running import RunningHost
 from exeunt.sessions import NoSession, SessionRefused, Sessions
 
 A = TypeVar("A")
 
-_OURS = {"stateless_http": "handles", "session_idle_timeout": "idle=", "max_sessions": "limit="}
+_REPLACED_OPTIONS = {
+    "stateless_http": "handles",
+    "session_idle_timeout": "idle=",
+    "max_sessions": "limit=",
+}
 
 
 @final
@@ -60,15 +64,17 @@ class Host(Generic[A]):
     ) -> None:
         if not isinstance(server, MCPServer):
             raise TypeError(f"{server!r:.200} is not an MCPServer. Pass one from the SDK.")
-        for option in _OURS.keys() & http_options.keys():
-            raise TypeError(f"A host does not take {option}. Use {_OURS[option]} instead.")
+        for option in _REPLACED_OPTIONS.keys() & http_options.keys():
+            raise TypeError(
+                f"A host does not take {option}. Use {_REPLACED_OPTIONS[option]} instead."
+            )
         if any(isinstance(getattr(m, "__self__", None), Host) for m in server.middleware):
             raise ValueError("This server has a host already. Make a server for each.")
         self._make_sessions = partial(Sessions, spec=spec, idle=idle, limit=limit)
         self._make_sessions(System())  # which checks them
         self._server = server
         self._system = system
-        self._running: Running | None = None
+        self._running: RunningHost | None = None
         self._subscribers: list[Callable[[Event], object]] = []
         self.app: Starlette = server.streamable_http_app(**http_options)
 
@@ -92,13 +98,13 @@ class Host(Generic[A]):
                 "tool for that, which calls host.open()."
             )
         with _as_tool_error("This session has ended."):
-            return call.use(call.caller.session, call.caller.of_sessions)
+            return call.use(call.caller.session, call.caller.session_owner)
 
     async def open(self) -> str:
         """Start an actor for the calling user, and return a handle to give to the client."""
         call = self._call()
         try:
-            handle = await call.sessions.open(call.caller.of_handles)
+            handle = await call.sessions.open(call.caller.handle_owner)
         except SessionRefused as refusal:
             raise ToolError(str(refusal)) from None
         except StartError as error:
@@ -110,15 +116,15 @@ class Host(Generic[A]):
         """A handle's actor. This call keeps it busy, and is cut off if it ends."""
         call = self._call()
         with _as_tool_error(_NO_HANDLE):
-            return call.use(handle, call.caller.of_handles)
+            return call.use(handle, call.caller.handle_owner)
 
     async def close(self, handle: str) -> ExitReason:
         """End a handle's actor, and wait until it has cleaned up."""
         call = self._call()
         self.get(handle)
-        call.let_go(handle)
+        call.release(handle)
         with _as_tool_error(_NO_HANDLE):
-            return await call.sessions.close(handle, call.caller.of_handles)
+            return await call.sessions.close(handle, call.caller.handle_owner)
 
     # For the program.
 
@@ -161,7 +167,7 @@ class Host(Generic[A]):
         finally:
             self._running = None
 
-    async def _start(self, stack: AsyncExitStack, state: object) -> Running:
+    async def _start(self, stack: AsyncExitStack, state: object) -> RunningHost:
         system = self._system or System()
         for callback in self._subscribers:
             stack.callback(system.subscribe(callback))
@@ -169,8 +175,8 @@ class Host(Generic[A]):
             await stack.enter_async_context(system)
         sessions = await stack.enter_async_context(self._make_sessions(system))
         stack.enter_context(guard_tasks())
-        running = Running(self._manager, state, sessions)
-        stack.callback(system.subscribe(running.hear))
+        running = RunningHost(self._manager, state, sessions)
+        stack.callback(system.subscribe(running.on_event))
         stack.push_async_callback(running.end)
         return running
 
@@ -188,7 +194,7 @@ class Host(Generic[A]):
     async def _middleware(self, ctx: Any, call_next: Any) -> Any:
         return await self._run().handle(ctx, call_next)
 
-    def _run(self) -> Running:
+    def _run(self) -> RunningHost:
         if self._running is None:
             raise RuntimeError(
                 "The host is not running. If its app is mounted in another, "

@@ -8,7 +8,7 @@ from mcp.server.streamable_http import EventCallback, EventMessage, EventStore
 from mcp_types import JSONRPCMessage
 
 
-class OwnEvents(EventStore):
+class SessionEventStore(EventStore):
     """The SDK names a stream by its request's id alone, so one client could replay another's."""
 
     def __init__(self, shared: EventStore) -> None:

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from exeunt import Shutdown, StartError
-from exeunt.mcp._calls import CALLER, LONGEST_CUT, Caller, log
+from exeunt.mcp._calls import CALLER, LONGEST_CANCEL_WAIT, Caller, log
 from exeunt.mcp._connection import Connection
 from exeunt.sessions import NoSession, SessionRefused, Sessions
 
@@ -42,7 +42,7 @@ class Router:
             connection.end(Shutdown())
         if connections:
             tasks = [connection.task for connection in connections]
-            if stuck := (await asyncio.wait(tasks, timeout=LONGEST_CUT))[1]:
+            if stuck := (await asyncio.wait(tasks, timeout=LONGEST_CANCEL_WAIT))[1]:
                 log.error(
                     "Tools of %d sessions ignore their cancellation, and are left", len(stuck)
                 )
@@ -55,7 +55,7 @@ class Router:
         caller = Caller(user, id)
         try:
             # Only a call keeps a session busy. An open stream or a slow body does not.
-            with self._sessions.use(id, caller.of_sessions):
+            with self._sessions.use(id, caller.session_owner):
                 connection = self._connections[id]
         except (NoSession, KeyError):
             await _error(404, INVALID_REQUEST, "Session not found")(scope, receive, send)
@@ -64,10 +64,10 @@ class Router:
         if scope["method"] == "POST":
             await connection.post(scope, receive, send)
         elif scope["method"] == "DELETE":
-            answer = await _held_back(connection, scope, receive)
+            answer = await _buffered_response(connection, scope, receive)
             if connection.transport.is_terminated:
                 with suppress(NoSession):
-                    await self._sessions.close(id, caller.of_sessions)
+                    await self._sessions.close(id, caller.session_owner)
             for message in answer:
                 await send(message)
         else:
@@ -83,7 +83,7 @@ class Router:
         opened = False
         try:
             await connection.connected.wait()
-            answer = await _held_back(connection, scope, receive)
+            answer = await _buffered_response(connection, scope, receive)
             if not caller.opening:
                 opened = await self._open_unless_abandoned(caller, receive)
         except SessionRefused as refusal:
@@ -108,7 +108,7 @@ class Router:
                 pass
             opening.cancel()
 
-        opening = asyncio.create_task(self._sessions.open(caller.of_sessions, id=caller.session))
+        opening = asyncio.create_task(self._sessions.open(caller.session_owner, id=caller.session))
         watching = asyncio.create_task(watch())
         try:
             await asyncio.wait([opening])
@@ -120,7 +120,7 @@ class Router:
     def _disconnected(self, caller: Caller, task: object) -> None:
         """If the protocol's loop has failed, its session is still open, and of no more use."""
         del self._connections[id := str(caller.session)]
-        with suppress(NoSession), self._sessions.use(id, caller.of_sessions) as ref:
+        with suppress(NoSession), self._sessions.use(id, caller.session_owner) as ref:
             ref.drain(Shutdown("closed"))
 
 
@@ -129,7 +129,9 @@ def user_of(scope: Scope) -> object:
     return authorization_context(user) if isinstance(user, AuthenticatedUser) else None
 
 
-async def _held_back(connection: Connection, scope: Scope, receive: Receive) -> list[Message]:
+async def _buffered_response(
+    connection: Connection, scope: Scope, receive: Receive
+) -> list[Message]:
     messages: list[Message] = []
 
     async def keep(message: Message) -> None:

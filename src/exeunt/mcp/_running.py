@@ -17,10 +17,10 @@ from exeunt.mcp._calls import CALLER, Call, Caller, explain
 from exeunt.mcp._router import Router
 from exeunt.sessions import NoSession, SessionEnded, SessionRefused, Sessions
 
-_LOOK_EVERY = 0.1
+_POLL_EVERY = 0.1
 
 
-class Running:
+class RunningHost:
     def __init__(self, manager: Any, state: object, sessions: Sessions[Any]) -> None:
         self.sessions = sessions
         self.router = Router(manager, state, sessions)
@@ -34,7 +34,7 @@ class Running:
     def is_busy(self) -> bool:
         return bool(self._calls)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, SessionEnded):
             self._loop.call_soon_threadsafe(self.router.session_ended, event.id, event.reason)
 
@@ -45,7 +45,7 @@ class Running:
         call = Call(self.sessions, caller)
         if caller.session is not None and not caller.opening:
             try:
-                call.use(caller.session, caller.of_sessions)
+                call.use(caller.session, caller.session_owner)
             except NoSession:
                 return _refuse(request, "The session has ended.")
         self._calls.add(call)
@@ -65,7 +65,9 @@ class Running:
         direct = self._direct
         if self._closing is None and direct and direct.done() and not direct.exception():
             with suppress(NoSession):
-                await self.sessions.close(str(direct.result().session), direct.result().of_sessions)
+                await self.sessions.close(
+                    str(direct.result().session), direct.result().session_owner
+                )
         await self.shutdown()
 
     async def _close(self) -> None:
@@ -77,7 +79,7 @@ class Running:
     def _watch(self) -> None:
         """uvicorn waits for every open request before it ends a lifespan, so that is too late."""
         server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-        self._watcher = self._loop.call_later(_LOOK_EVERY, self._watch)
+        self._watcher = self._loop.call_later(_POLL_EVERY, self._watch)
         if getattr(server, "should_exit", False):
             self.shutdown()
 
@@ -91,9 +93,9 @@ class Running:
 
     async def _open_direct(self) -> Caller:
         caller = Caller(None, None)
-        caller.session = await self.sessions.open(caller.of_sessions)
+        caller.session = await self.sessions.open(caller.session_owner)
         with suppress(NoSession):
-            self.sessions.use(caller.session, caller.of_sessions).__enter__()  # it never expires
+            self.sessions.use(caller.session, caller.session_owner).__enter__()  # it never expires
         return caller
 
 

@@ -14,17 +14,17 @@ import anyio
 from mcp.server.stdio import stdio_server
 
 from exeunt._forks import catching
-from exeunt.mcp._calls import LONGEST_CUT, log
-from exeunt.mcp._running import Running
+from exeunt.mcp._calls import LONGEST_CANCEL_WAIT, log
+from exeunt.mcp._running import RunningHost
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LAST_WRITE = 2.0  # seconds in which the client must read the last answers
 
 
-async def serve(server: Any, running: Callable[[], Running | None]) -> None:
+async def serve(server: Any, running: Callable[[], RunningHost | None]) -> None:
     """The end of the input is a close, and a signal is a shutdown. `server` is low-level."""
     writer, reader = anyio.create_memory_object_stream[Any]()
-    ending = _Ending()
+    ending = _ShutdownState()
 
     async def relay(messages: Any) -> None:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
@@ -39,13 +39,13 @@ async def serve(server: Any, running: Callable[[], Running | None]) -> None:
             await (run.shutdown() if ending.signal else run.end())
         writer.close()
         await ending.signalled.wait()
-        await asyncio.sleep(LONGEST_CUT)
+        await asyncio.sleep(LONGEST_CANCEL_WAIT)
         if run is not None and run.is_busy:
             log.error("A tool ignores its cancellation, so the server's lifespan is not ended")
-            _die(ending.signal)
+            _exit_by_signal(ending.signal)
 
     # Not the loop's own handlers, which would lose a signal that comes as the block ends.
-    with catching(_SIGNALS, ending.hear), reader, writer:
+    with catching(_SIGNALS, ending.on_signal), reader, writer:
         async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as group:
             group.start_soon(relay, incoming)
             group.start_soon(finish)
@@ -64,7 +64,7 @@ async def serve(server: Any, running: Callable[[], Running | None]) -> None:
             group.cancel_scope.cancel()
 
 
-class _Ending:
+class _ShutdownState:
     """The first signal begins a shutdown. Any other ends the process at once."""
 
     def __init__(self) -> None:
@@ -74,9 +74,9 @@ class _Ending:
         self._loop = asyncio.get_running_loop()
         self._clean = False
 
-    def hear(self, number: int) -> None:
+    def on_signal(self, number: int) -> None:
         if self.signal or self._clean:
-            _die(number)
+            _exit_by_signal(number)
         self.signal = number
         if os.getpid() != 1:  # the default action works even while C code holds the GIL
             for each in _SIGNALS:
@@ -87,7 +87,7 @@ class _Ending:
     def cleaned_up(self) -> None:
         self._clean = True
         if self.signal:
-            _die(self.signal)  # nothing else ends the SDK's thread that waits for input
+            _exit_by_signal(self.signal)  # nothing else ends the SDK's thread that waits for input
 
 
 class _EndOfOutput:
@@ -103,7 +103,7 @@ async def _written(outgoing: Any) -> None:
         await outgoing.send(_EndOfOutput())
 
 
-def _die(number: int) -> NoReturn:
+def _exit_by_signal(number: int) -> NoReturn:
     """End as that signal does. PID 1 is immune, and exits with the status that a shell gives."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
