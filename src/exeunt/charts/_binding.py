@@ -1,4 +1,4 @@
-"""Gives each name in a tree its function: the user's, or else a built-in one."""
+"""Binds each callback name in a tree to the user's function, or else to a built-in one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from exeunt.charts._tree import Call, Tree
 
 Tables = dict[str, Mapping[str, Any]]
 
-# For each kind of mention, the tables that may have its name, and the kind that it then is.
+# For each kind of `Call`: the tables in which its name is looked up, and its kind if found there.
 _TABLES_BY_KIND = {
     "guard": {"guards": "guard"},
     "action": {"actions": "action", "reducers": "reducer"},
@@ -56,7 +56,10 @@ def bind(tree: Tree, tables: Tables) -> None:
 
 
 def _with_own_params(function: Callable[[Step[Any]], Any]) -> Callable[[Step[Any]], Any]:
-    """Or else one that a reducer puts into the context would be shared by every instance."""
+    """Give each call its own copy of `params`.
+
+    Otherwise, params that a reducer puts into the context would be shared by every instance.
+    """
 
     def call(step: Step[Any]) -> Any:
         step.params = detach(step.params)

@@ -59,7 +59,10 @@ class _Expression:
 
 
 def _convert(value: Any) -> Any:
-    """One value that CEL has no type for would spoil all beside it, so its key is left out."""
+    """Convert a value to CEL's types, leaving out each key whose value has none.
+
+    One such value would otherwise make everything beside it unreadable too.
+    """
     if is_record(value):
         value = flatten(value)
     if isinstance(value, Mapping):

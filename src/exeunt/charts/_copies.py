@@ -1,7 +1,8 @@
-"""Copies of nested data, in a time that is bounded whatever its shape.
+"""Copies nested data, in bounded time whatever its shape.
 
-A copy is unfolded, as JSON's would be: a part that stands in two places becomes two parts. That
-cannot be done for a value that contains itself, is too deep, or is like `v = [v, v]` forty times.
+A copy is *unfolded*, as a trip through JSON would do: an object that is referred to twice becomes
+two objects. That cannot be done for a value that contains itself, is too deep, or is like `v = [v,
+v]` forty times over.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ class _Repeats(Exception):
 def detach(value: Any) -> Any:
     """A copy that shares no container or dataclass with `value`. Other objects are shared.
 
-    One that cannot be unfolded keeps its shape, so that no context can wedge its instance.
+    A value that cannot be unfolded is copied with its repeats and cycles intact, so that no context
+    can make every later step fail.
     """
     if type(value) is dict and _all_atoms(map(type, value.values())):
         return value.copy()
@@ -46,7 +48,7 @@ def detach(value: Any) -> Any:
 
 
 def unfold(value: Any) -> Any:
-    """`detach`, but it raises `Unbounded` where that would keep the shape."""
+    """Like `detach`, but raises `Unbounded` for a value that cannot be unfolded."""
     if type(value) in _ATOMS:
         return value
     try:
@@ -61,7 +63,7 @@ def unfold(value: Any) -> Any:
 
 
 def check_bounded(value: Any) -> None:
-    """Raise `Unbounded` unless a walk of all of `value` ends soon. It visits each part once."""
+    """Raise `Unbounded` if `value` has a cycle or too many repeats. It visits each part once."""
     sizes: dict[int, int | None] = {}  # unfolded; None while a part's own parts are measured
     alive, distinct = [], 0  # a mapping may make its values as it is read, and ids are reused
     pending: list[tuple[Any, list[Any] | None, int]] = [(value, None, 0)]
@@ -96,7 +98,10 @@ def field_names(cls: Any) -> tuple[str, ...]:
 
 
 def _unfold(value: Any, seen: dict[int, int] | None) -> Any:
-    """`seen` has the ids of the parts so far, and under 0 how many more items may be repeated."""
+    """Copy recursively. With `seen`, raise `_Repeats` once too many items have been repeated.
+
+    `seen` has the ids of the parts so far, and under the key 0 how many more items may be repeated.
+    """
     kind: Any = type(value)
     if seen is not None:
         if (key := id(value)) not in seen:
@@ -136,14 +141,14 @@ def _parts(value: Any) -> Collection[Any]:
 
 
 def _with_same_shape(value: Any) -> Any:
-    """Each part is copied once, and nothing recurses."""
+    """Copy each part once, keeping repeats and cycles. It uses no recursion."""
     clones: dict[int, Any] = {}
     mutable, pending = [], [value]
     while pending:
         if id(part := pending.pop()) in clones:
             continue
         if type(part) is tuple:
-            clones[id(part)] = None  # made once its items have their twins
+            clones[id(part)] = None  # made once its items have their clones
         elif (is_record(part) or isinstance(part, _MUTABLE)) and (clone := copy(part)) is not part:
             clones[id(part)] = clone
             mutable.append(part)

@@ -1,4 +1,4 @@
-"""Works out one step, on a copy. Whoever asked for it commits by keeping the outcome."""
+"""Computes one machine's step on a copy of its state. The caller commits by keeping the copy."""
 
 from __future__ import annotations
 
@@ -24,18 +24,23 @@ _SPECIAL = frozenset({list, Raise, SendTo})
 
 
 class StepRun:
-    """One machine's part in a step: an event, and all that follows until the machine is stable."""
+    """One machine's macrostep: an event, and all that follows until the machine is stable.
 
-    # Most steps never change these, so they are defaults and not assignments.
+    One thread uses it, for one step. It never changes the state that it was given: the context is
+    copied up front, and the activities and the history when they are first changed. So a step is
+    undone by dropping its run.
+    """
+
+    # Most steps never change these, so they are class defaults, which cost nothing to set up.
     outcome: Outcome = "ignored"
-    budget = MOST_MICROSTEPS  # shared with its children
+    budget = MOST_MICROSTEPS  # microsteps left, shared with its children
     depth = 0  # of children within children
     raised: deque[Event] | None = None
-    sends: deque[tuple[SendTo | None, str | None]] | None = None  # for a token; None starts it
-    exited_children: dict[str, Activity] | None = (
-        None  # children that were left, but may still have mail
-    )
-    # Its own copies of these parts of `extras`, each made when it is first changed.
+    # Events for children, each with the child's token. `None` for an event means: start the child.
+    sends: deque[tuple[SendTo | None, str | None]] | None = None
+    # Children whose states this step has left, but to which `sends` may still have events.
+    exited_children: dict[str, Activity] | None = None
+    # This run's own copies of these parts of `extras`, each made when it is first changed.
     _activities: Activities | None = None
     _history: dict[Node, Any] | None = None
 
@@ -54,7 +59,7 @@ class StepRun:
         return Result(self.first.type, self.outcome, self.effects, self.scope, self.log)
 
     def writable_activities(self) -> Activities:
-        """`extras.activities`, to be changed."""
+        """`extras.activities`, copied on the first call so that this run may change it."""
         if (activities := self.extras.activities) is not self._activities:
             self._activities = activities = activities.copy()
             status, output, history, _, serial, hosted = self.extras  # `_replace` is slow
@@ -81,11 +86,13 @@ class StepRun:
             self._stabilize()
 
     def switch_event(self, event: Event) -> None:
+        """Go on to a raised event, or one from a child. It counts as a microstep."""
         self.count_microstep()
         self.event = event
         self.log.append(("event", event.type))
 
     def _stabilize(self) -> None:
+        """Take `always` transitions and raised events until there are none."""
         try_eventless = True
         while self.extras.status == "active":
             if try_eventless and (edges := self._select_eventless()):
@@ -110,7 +117,7 @@ class StepRun:
     # Transitions.
 
     def _select(self) -> tuple[Edge, ...]:
-        """A state is offered the event only if none of its descendants took it."""
+        """The transitions that the event enables. A state's count only if no descendant's does."""
         configuration, name = self.configuration, self.event.type
         candidates = configuration.candidates.get(name)
         if candidates is None:
@@ -218,7 +225,7 @@ class StepRun:
         except NotReady as error:
             raise self.error_for(call, error) from error
 
-    # The chores that plans name.
+    # Called by name from plans: see `Plan.engine_call`.
 
     def _raise_event(self, event: str, payload: object) -> None:
         if self.raised is None:
@@ -272,11 +279,15 @@ class StepRun:
     # Errors.
 
     def check(self, after: Call | None = None) -> None:
+        """Raise `StepCancelled` if the scope has ended."""
         if self.scope.cancelled:
             raise self.error_for(after, None)
 
     def error_for(self, call: Call | None, cause: BaseException | None) -> StepError:
-        """A callback's error under a scope that has ended is put down to that."""
+        """The error that ends this step: `StepCancelled` if its scope has ended, else `StepFailed`.
+
+        `KeyboardInterrupt` and `SystemExit` are raised again as they are.
+        """
         if isinstance(cause, _NOT_A_FAILURE):
             raise cause
         if call is not None and call.kind == "guard":
@@ -302,7 +313,7 @@ class StepRun:
 
 
 class NotReady(TypeError):
-    """A callback has returned work that is still to be done, in place of its answer."""
+    """A callback has returned an awaitable or a generator in place of its answer."""
 
 
 def require_ready(value: Any) -> Any:

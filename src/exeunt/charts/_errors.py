@@ -1,4 +1,4 @@
-"""What can go wrong with a chart, and how users' text is put into a message."""
+"""Errors in configs and calls, and helpers that put users' values into messages."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def show(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
+    """Escape line breaks and control characters, so that the text is one line and safe to print."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

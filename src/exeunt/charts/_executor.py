@@ -1,7 +1,7 @@
-"""A whole step: through a machine's middleware, and on to its children and back.
+"""Runs a whole step: the machine's middleware, its own macrostep, and those of its children.
 
-A child runs within its parent's step, so they commit together or not at all. As in XState, each
-gets its mail only once the sender is stable.
+A child runs within its parent's step, so they commit together or not at all. As in XState, an event
+that is sent between them is delivered only once the sender is stable.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from exeunt.charts._step import Event, Invocation, SendParent, SendTo, Step
 from exeunt.charts._trace import Result, StepError, Trace
 from exeunt.charts._tree import Call
 
-Work = Callable[[StepRun], None]
-# Events for the parent. One with a token ends that invocation, unless it has been left by then.
+Work = Callable[[StepRun], None]  # what a step does: start, handle an event, restore, ...
+# Events for the parent. One with a token ends that invocation, unless its state has been left.
 Inbox = deque[tuple[Event, str | None]]
 
 DEEPEST_CHILD = 32
@@ -35,7 +35,7 @@ def run_step(
     parent: StepRun | None = None,
     layer: int = 0,
 ) -> StepRun:
-    """Do `work` under the machine's middleware, from `layer` inward."""
+    """Do `work` on a new run, under the machine's middleware from index `layer` inward."""
     run = StepRun(machine, instance_state, event, scope)
     if parent is not None:
         run.budget, run.depth = parent.budget, parent.depth + 1
@@ -55,7 +55,7 @@ def run_step(
 def _run_middleware(
     middleware: Call, outer: StepRun, inward: Callable[[Scope], StepRun]
 ) -> StepRun:
-    """The last `proceed` counts. With none, the event is ignored."""
+    """Call one middleware. Its last call of `proceed` counts; with none, the event is ignored."""
     outcomes: list[StepRun | StepError] = []
 
     def proceed(scope: Scope = outer.scope) -> Result:
@@ -93,7 +93,7 @@ def _run_middleware(
 
 
 def end_activity(token: str, run: StepRun) -> None:
-    """Work: a timer or an invocation, perhaps a child's, has ended with the run's event."""
+    """A `Work`: end the activity with this token, perhaps a child's, and handle its event."""
     token, _, below = token.partition("/")
     if not below:
         if _drop(run, token):
@@ -106,6 +106,7 @@ def end_activity(token: str, run: StepRun) -> None:
 
 
 def _exchange(run: StepRun, inbox: Inbox) -> None:
+    """Deliver events to children, and theirs to the parent, until none is left."""
     while run.sends or inbox:
         if run.sends:
             _deliver(run, *run.sends.popleft(), inbox)

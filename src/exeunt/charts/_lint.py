@@ -1,4 +1,4 @@
-"""What is probably wrong with a chart. It takes every guard to be sometimes true."""
+"""Finds likely mistakes in a chart. It assumes that every guard is sometimes true."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def lint(config: object) -> list[ChartError]:
 
 
 def _shadowed(node: Node) -> Iterator[tuple[Edge, Edge]]:
-    """A wildcard is tried after the exact descriptor, so neither can shadow the other."""
+    """Pairs of a transition that can never be taken, and the one that always comes first.
+
+    A wildcard is tried after the exact descriptor, so neither can shadow the other.
+    """
     for edges in (*node.on.values(), node.always):
         first: dict[object, Edge] = {}
         for edge in edges:
@@ -60,7 +63,7 @@ def _identity(guard: Call | None) -> object:
 
 
 def _sure_exit(edges: list[Edge]) -> Edge | None:
-    """The fallback, if whichever of these is taken leaves their state."""
+    """The first unguarded transition, if it and all before it leave their state."""
     return next((edge for edge in takewhile(_leaves, edges) if edge.guard is None), None)
 
 
@@ -96,7 +99,11 @@ def _reachable(tree: Tree, shadows: dict[Edge, Edge]) -> set[Node]:
 
 
 def _dead_ends(tree: Tree, shadows: dict[Edge, Edge], unknown: set[str]) -> Iterator[Node]:
-    """A region may rest while another goes on. A transition with an unknown target is a way on."""
+    """The states from which nothing leads on, though the machine is not done.
+
+    A region is no dead end while another can go on. A transition with an unknown target counts as a
+    way on.
+    """
 
     def goes_on(node: Node, *, when_done: bool) -> bool:
         edges = [e for e in node.edges if e not in shadows and _is_on_done(e) == when_done]

@@ -160,7 +160,9 @@ class Machine(CompiledMachine, Generic[C]):
 
 @final
 class Instance(Generic[C]):
-    """From `machine.start()` or `machine.restore()`. Threads that fire at it take turns.
+    """A running machine, from `machine.start()` or `machine.restore()`.
+
+    It is thread-safe: threads that fire at it take turns.
 
     Attributes:
         initial_effects: What the actions returned as it started.
@@ -173,9 +175,9 @@ class Instance(Generic[C]):
     ) -> None:
         self.machine = machine
         self.initial_effects = effects
-        self._state = instance_state
+        self._state = instance_state  # replaced whole under `_lock`, so reading needs no lock
         self._lock = RLock()
-        # What callbacks have fired. It is None between steps, and () until they fire any.
+        # Events that the running step's callbacks have fired: () if none, and None between steps.
         self._queue: deque[tuple[Event, Scope, Work]] | tuple[()] | None = None
 
     @property
@@ -185,7 +187,7 @@ class Instance(Generic[C]):
 
     @property
     def context(self) -> C:
-        """Read it, and leave changing it to reducers."""
+        """The current context. Do not change it: that is for reducers."""
         context: C = self._state[1]
         return context
 
@@ -233,19 +235,19 @@ class Instance(Generic[C]):
         return self._submit(_new_tuple(Event, (event, payload)), scope, _handle)
 
     def elapse(self, token: str, *, scope: Scope | None = None) -> Result | Any:
-        """A timer's time is up. Like the next two, it ignores a token that has gone stale."""
+        """Report that a timer's time is up. A stale token is ignored."""
         events = [timer.event for timer in self.timers if timer.token == token]
         return self._end_activity(token, events, None, scope)
 
     def resolve(
         self, token: str, output: Any = None, *, scope: Scope | None = None
     ) -> Result | Any:
-        """An invocation has returned."""
+        """Report that an invocation has returned. A stale token is ignored."""
         events = [f"xstate.done.actor.{i.id}" for i in self.invocations if i.token == token]
         return self._end_activity(token, events, output, scope)
 
     def reject(self, token: str, error: Any, *, scope: Scope | None = None) -> Result | Any:
-        """An invocation has failed."""
+        """Report that an invocation has failed. A stale token is ignored."""
         events = [f"xstate.error.actor.{i.id}" for i in self.invocations if i.token == token]
         return self._end_activity(token, events, error, scope)
 
@@ -283,7 +285,10 @@ class Instance(Generic[C]):
                 self._queue = None
 
     def _run_queued(self, outer: Result) -> None:
-        """The outer step has committed, so a later one's error must not be raised as its own."""
+        """Take the steps that callbacks have fired, and put their outcomes in `outer.later`.
+
+        The outer step has committed, so a later step's error is recorded there and not raised.
+        """
         later: list[Result | StepError] = []
         outer.later = later
         while queue := self._queue:

@@ -1,4 +1,4 @@
-"""Sets of states as integers, in which a state's bit is its place in the document.
+"""Sets of states as bit masks. A state's bit is its index in document order.
 
 A step in many regions takes many microsteps, and each changes a few states among thousands. Even
 for the largest chart a mask is about a kilobyte, so a microstep costs only what it changes.
@@ -20,12 +20,12 @@ def mask_of(nodes: Iterable[Node]) -> int:
 
 
 def below(node: Node) -> int:
-    """Its descendants."""
+    """The mask of a state's descendants."""
     return (2 << node.last) - (2 << node.order)
 
 
 class Masks:
-    """The sets of one tree that the planner asks about."""
+    """The masks that the planner needs for one tree, each computed once."""
 
     def __init__(self, tree: Tree) -> None:
         self._nodes = tree.nodes
@@ -34,7 +34,7 @@ class Masks:
         self._finals: dict[Node, tuple[int, int]] = {}
         self.leaves = mask_of(node for node in tree.nodes if not node.states)
         self.with_always = mask_of(node for node in tree.nodes if node.always)
-        # For a state with `always`, the leaves that have no nearer one.
+        # For each state with `always`: the leaves for which it is the nearest such state.
         self.always_leaves: dict[Node, int] = defaultdict(int)
         for node in tree.nodes:
             for descriptor in node.on:
@@ -45,7 +45,7 @@ class Masks:
                     self.always_leaves[nearest] |= 1 << node.order
 
     def nodes(self, mask: int) -> list[Node]:
-        """In document order."""
+        """The states in a mask, in document order."""
         found = []
         while mask:
             found.append(node := self._nodes[mask.bit_length() - 1])
@@ -67,7 +67,7 @@ class Masks:
         return (active & finals).bit_count() >= regions
 
     def _finals_of(self, node: Node) -> tuple[int, int]:
-        """The final states that count toward its being done, and how many must be active."""
+        """The final states that count toward `node` being done, and how many must be active."""
         if node.kind != "parallel":
             return mask_of(n for n in node.children or [node] if n.kind == "final"), 1
         if node not in self._finals:

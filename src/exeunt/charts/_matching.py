@@ -1,7 +1,8 @@
-"""Which of a state's delays and invokes each stored one is, in a chart that may have been edited.
+"""Matches stored timers and invokes to those of a chart that may have been edited since.
 
-What is stored of one state is a list of entries. One with no token is over: it cannot run again,
-but it keeps another from being taken for it.
+What is stored for one state is a list of entries. An entry with no token has already ended. It
+cannot run again, but it still takes its match, so that no running entry is matched to that by
+mistake.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def identify(id: str, call: Call) -> dict[str, Any]:
 
 
 def match_timers(node: Node, stored: list[Entry]) -> dict[str, str]:
-    """The event of each timer that is kept, by its token."""
+    """Map each stored timer's token to its event in this chart. One that has gone is left out."""
     free, events, gone = dict(node.delays), {}, []
     for entry in sorted(stored, key=lambda entry: entry["after"] not in node.delays):
         event = _same_delay(entry, node, free)
@@ -53,7 +54,11 @@ def match_timers(node: Node, stored: list[Entry]) -> dict[str, str]:
 
 
 def _same_delay(entry: Entry, node: Node, free: dict[str, Call]) -> str | None:
-    """An event is `xstate.after.DELAY.ID`. Both parts may have dots, and the id may be new."""
+    """The event in `free` that has the same delay as `entry`, if any.
+
+    An event is `xstate.after.DELAY.ID`. Both parts may have dots, and the state's id may have
+    changed.
+    """
     if entry["after"] in free:
         return str(entry["after"])
     words = entry["after"].split(".")
@@ -65,7 +70,7 @@ def _same_delay(entry: Entry, node: Node, free: dict[str, Call]) -> str | None:
 
 
 def match_invokes(node: Node, stored: list[Entry]) -> dict[str, str]:
-    """The id that each running invoke has now, by its token. One that has gone is an error."""
+    """Map each running invoke's token to its id in this chart. Raises if one has gone."""
     free = {id: identify(id, call) for id, call in node.invokes.items()}
     ids: dict[str, str] = {}
 

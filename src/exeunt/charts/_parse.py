@@ -35,7 +35,10 @@ _NOT_FOR = {
 
 
 def parse(config: object, unknown_targets: list[ChartError] | None = None) -> Tree:
-    """With a list for them, unknown targets are put there and not raised."""
+    """Check a config and build its tree. Raises `ChartError` at the first mistake.
+
+    If `unknown_targets` is given, errors for unknown targets are added to it and not raised.
+    """
     parser = _Parser(unknown_targets)
     parser.state(config, "", None, "", 0)
     for resolve in parser.second_pass:

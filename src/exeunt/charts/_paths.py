@@ -1,4 +1,4 @@
-"""Finds the events that lead to a state, by trying them."""
+"""Finds the fewest events that lead to a state, by a breadth-first search that fires them."""
 
 from __future__ import annotations
 
@@ -46,7 +46,11 @@ def search(start: _Instance, target: Node) -> list[str] | None:
 
 
 def _events(instance_state: InstanceState) -> dict[str, None]:
-    """A wildcard is tried by a name that only it can match. The chart raises its own `onDone`."""
+    """The events to try in this state.
+
+    A wildcard is tried with a name that only it can match. A state's `onDone` is left out, since
+    the chart raises that itself.
+    """
     keys = (key for node in instance_state[0].nodes() for key in node.on)
     return {key.replace("*", "_"): None for key in keys if not key.startswith("xstate.done.state.")}
 

@@ -1,6 +1,7 @@
 """XState's algorithm: which states a set of transitions leaves and enters, and in what order.
 
-None of that depends on the context, so it is worked out once, and kept with the configuration.
+None of that depends on the context, so each plan is computed once and cached in the configuration
+that it starts from. A plan that reads a history state is not cached.
 """
 
 from __future__ import annotations
@@ -13,16 +14,20 @@ from exeunt.charts._masks import Masks, below
 from exeunt.charts._tree import Call, Edge, Node, Tree, descriptors
 
 History: TypeAlias = Mapping[Node, Sequence[Node]]
-# The states that have transitions for an event, each after its descendants. With each go the index
-# of its first descendant here, and its own.
+# One item for each active state that has transitions for an event, descendants first. An item is
+# those transitions, the index of the state's first descendant in this tuple, and its own index.
 Candidates: TypeAlias = tuple[tuple[list[Edge], int, int], ...]
 
-_MOST_KEPT = 500  # offers or plans, in one configuration
+_MOST_KEPT = 500  # cached candidates or plans, in one configuration
 _MOST_CONFIGURATIONS = 5000
 
 
 class Configuration:
-    """A set of active states. Making one costs nothing for the states that have no `always`."""
+    """A set of active states, with caches of the transitions and plans that start from it.
+
+    All instances of a machine share it. The cost of making one grows only with its states that have
+    `always`.
+    """
 
     __slots__ = ("_masks", "_paths", "active", "candidates", "eventless", "plans")
 
@@ -30,7 +35,8 @@ class Configuration:
         self._masks = masks
         self._paths: list[str] | None = None
         self.active = active
-        # Each leaf looks up its ancestors. Leaves that would find the same look once, as the first.
+        # Each leaf tries its own `always` transitions and then its ancestors'. Leaves with the same
+        # chain share one entry, which is ordered by the first of them.
         chains = {}
         for node in masks.nodes(active & masks.with_always):
             if leaves := active & masks.always_leaves.get(node, 0):
@@ -48,7 +54,7 @@ class Configuration:
 
     @property
     def paths(self) -> list[str]:
-        """Of the leaves, sorted."""
+        """The paths of the active leaves, sorted."""
         if self._paths is None:
             leaves = self._masks.nodes(self.active & self._masks.leaves)
             self._paths = sorted(leaf.path for leaf in leaves)
@@ -92,7 +98,7 @@ class Plan:
             self.changes |= call.kind == "reducer"
 
     def engine_call(self, name: str, *params: Any) -> None:
-        """Have the engine's method of this name called."""
+        """Have the engine call `StepRun._<name>(*params)` at this point of the microstep."""
         self.calls.append(Call("engine", name, params))
 
 
@@ -139,7 +145,7 @@ class Planner:
 
 
 class _TransitionSets:
-    """The geometry of one microstep."""
+    """Computes one microstep's exit set, entry set and history updates, as SCXML defines them."""
 
     def __init__(self, root: Node, masks: Masks, active: int, history: History) -> None:
         self._root = root
@@ -150,9 +156,10 @@ class _TransitionSets:
         self.read_history = False
 
     def without_conflicts(self, chosen: tuple[Edge, ...]) -> tuple[list[Edge], int]:
-        """Of two that leave the same state the earlier wins, unless the later is from within it.
+        """Drop conflicting transitions. Returns the rest, and the states that they leave.
 
-        Returns the winners, and the states that they leave.
+        Of two that leave the same state the earlier wins, unless the later one's source is a
+        descendant of the earlier one's.
         """
         kept: dict[Edge, int] = {}  # no two of these leave the same state
         by_source: dict[Node, list[Edge]] = defaultdict(list)
@@ -213,7 +220,7 @@ class _TransitionSets:
                 wanted[node.parent].add(node)
 
     def _domain(self, edge: Edge) -> Node | None:
-        """The state within which all is left and entered anew. `None` if the root is, too."""
+        """The state within which the transition stays, or `None` if it leaves the root too."""
         if edge not in self._domains:
             source, targets = edge.source, self._resolve(edge.targets)
             domain: Node | None = source

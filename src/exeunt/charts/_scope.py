@@ -12,19 +12,21 @@ from exeunt.charts._errors import show
 
 
 class Scope:
-    """Given to every callback of a step. If it ends before the step has, nothing changes.
+    """Values, a cancellation and a deadline for one step. Each of the step's callbacks gets it.
+
+    If it is cancelled or expires before the step is over, the step changes nothing.
 
     Args:
         values: Such as a tenant or a trace id. They are not part of the state.
         timeout: Seconds from now until it expires.
     """
 
-    # Most steps make an empty scope, so these are defaults and not assignments.
+    # Most steps make an empty scope, so these are class defaults, which cost nothing to set up.
     _values: Mapping[str, Any] = MappingProxyType({})
     _parent: Scope | None = None
     _deadline = inf
     _cancelled = False
-    _may_end = False  # whether a step need look at `cancelled` at all
+    _may_end = False  # if not, a step skips its checks of `cancelled`
 
     def __init__(self, values: Mapping[str, Any] | None = None, timeout: float | None = None):
         if values is not None:
@@ -85,7 +87,7 @@ class Scope:
 
 
 class UncancellableScope(Scope):
-    """The scope of a start, which always settles to the end."""
+    """The scope of `machine.start()`, which always runs to its end."""
 
     def cancel(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Checks on the pieces of a config, each of which names its place when it refuses."""
+"""Validates the pieces of a config. Each error names the place of the mistake."""
 
 from __future__ import annotations
 
@@ -37,7 +37,11 @@ def mapping(value: object, place: str, what: str) -> Mapping[Any, Any]:
 
 
 def record(value: object, place: str, what: str, keys: frozenset[str]) -> dict[str, Any]:
-    """The known keys that are not null. An editor may add any other, but not a misspelt one."""
+    """Check an object's keys, and return the known ones that are not null.
+
+    Other keys are ignored, since editors add their own, unless they are unsupported or look
+    misspelt.
+    """
     fields = mapping(value, place, what)
     if len(fields) > _MOST_KEYS:
         raise ChartError(f"It has over {_MOST_KEYS} keys, so it is not {what}.", place)
@@ -54,7 +58,7 @@ def record(value: object, place: str, what: str, keys: frozenset[str]) -> dict[s
 
 
 def each(value: object, place: str) -> list[tuple[Any, str]]:
-    """A list of one may be written as its item."""
+    """The items of a list, each with its place. A single value counts as a list of one."""
     if isinstance(value, (list, tuple)):
         return [(item, f"{place}[{index}]") for index, item in enumerate(value)]
     return [] if value is None else [(value, place)]
@@ -74,7 +78,10 @@ def choice(value: object, place: str, choices: tuple[Any, ...]) -> Any:
 
 
 def milliseconds(value: object) -> float | None:
-    """A delay, from a number or its text. Whole ones are `int`, as they are in an event's name."""
+    """Parse a delay from a number or its text, or return `None` if it is not one.
+
+    A whole number becomes an `int`, as it is written in an event's name.
+    """
     try:
         number = float(value) if type(value) in (int, float, str) else -1  # type: ignore[arg-type]
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""An instance as plain data, and back. The format is stored by users, so it may only grow."""
+"""Converts an instance to plain data and back. Users store the format, so it may only grow."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _take_activity(activity: Activity, indexes: dict[str, int]) -> dict[str, Any
 
 
 def restore(snapshot: Any, run: StepRun) -> None:
-    """Work: become what `snapshot` says. Only child factories are called."""
+    """A `Work`: set the run's state to that in `snapshot`. Only child factories are called."""
     if not isinstance(snapshot, Mapping) or type(snapshot.get("format")) is not int:
         raise ChartError(f"{show(snapshot)} is not a snapshot. Pass what snapshot() returned.")
     if snapshot["format"] > FORMAT:
@@ -121,7 +121,7 @@ def _restore(snapshot: Mapping[str, Any], run: StepRun) -> None:
 
 
 def _remembered(nodes: list[Node]) -> list[Node]:
-    """A history's states must still be such as can be active together."""
+    """Return a history's states, after checking that they can still be active together."""
     entered = {above for node in nodes for above in node.lineage()}
     parents = [node.parent for node in entered if node.parent and node.parent.kind == "compound"]
     if len(set(parents)) < len(parents) or any(node.kind == "history" for node in nodes):

@@ -1,4 +1,4 @@
-"""All that an instance is between steps. Nothing in it is changed once a step has committed."""
+"""An instance's state between steps. It is never changed once its step has committed."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ class Activity(NamedTuple):
 
     node: Node
     item: Delay | Invocation
-    inner: InstanceState | None = None  # of a child that runs within its parent's steps
+    inner: InstanceState | None = None  # a child's state, unless the host runs the child
 
 
 class Activities:
-    """All that a machine has running, in the order in which it began.
+    """A machine's running activities, in the order in which they began.
 
-    Only the run that has made it, by `copy`, may change it.
+    It is copy-on-write: only the `StepRun` that made it with `copy` may change it.
     """
 
     __slots__ = ("_by_token", "_tokens")
@@ -81,14 +81,14 @@ NO_ACTIVITIES = Activities()
 
 
 class Extras(NamedTuple):
-    """What most steps leave alone."""
+    """An instance's state apart from its configuration and context. Most steps leave it alone."""
 
     status: Status = "active"
     output: Any = None  # or the error
     history: History = MappingProxyType({})
     activities: Activities = NO_ACTIVITIES
-    serial: int = 0  # the last token given out. None is given twice, so a stale one finds nothing
-    hosted: bool = False  # the host runs its children
+    serial: int = 0  # the last token given out; tokens are never reused, so a stale one is harmless
+    hosted: bool = False  # the host runs the children, outside this machine's steps
 
 
 InstanceState: TypeAlias = tuple[Configuration, Any, Extras]  # the second is the context
@@ -97,7 +97,10 @@ DEFAULT_EXTRAS = Extras()
 
 
 def running(extras: Extras, prefix: str = "") -> Iterator[Delay | Invocation]:
-    """What the host must keep going. A child's tokens begin with its own, as in "3/1"."""
+    """The timers and invocations that the host must keep running, children's included.
+
+    A child's tokens are prefixed with the token of its invoke, as in "3/1".
+    """
     for _, item, inner in extras.activities:
         if inner is not None:
             yield from running(inner[2], f"{prefix}{item.token}/")

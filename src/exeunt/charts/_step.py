@@ -90,7 +90,7 @@ class Invocation:
 
     @property
     def step(self) -> Step[Any]:
-        """That which started it. Each is a copy, whose scope has the values and no deadline."""
+        """A new copy of the step that started it. Its scope has the values, and no deadline."""
         step = self._step
         event = Event(step.event.type, detach(step.event.payload))
         return Step(detach(step.context), event, detach(step.params), Scope(step.scope.values))

@@ -33,7 +33,7 @@ def decode(text: str | bytes) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Left alone, the later of two states or events with one name would hide the earlier."""
+    """Refuse a repeated key, which would silently hide the earlier state or event of that name."""
     found = dict(pairs)
     if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

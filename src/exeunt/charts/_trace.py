@@ -1,4 +1,4 @@
-"""The account of a step. It is kept raw, and put into words only for whoever reads it."""
+"""The outcome of a step: its result or error, and its trace, which is formatted only if read."""
 
 from __future__ import annotations
 

@@ -14,9 +14,9 @@ _DOT = re.compile(r"(?<!\\)\.")
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One mention of a callback, or one of the engine's own chores. Binding gives it `function`."""
+    """One use of a callback in the config, or a call into the engine. `bind` sets `function`."""
 
-    kind: str  # "guard", "action", "reducer", "delay", "service", "child factory", or a chore
+    kind: str  # "guard", "action", "reducer", "delay", "service", "child factory" or "engine"
     name: str
     params: Any = None
     place: str = ""
@@ -97,7 +97,7 @@ class Tree:
         return self.nodes[0]
 
     def find(self, name: str) -> Node | None:
-        """By `#id`, which a path may follow, or by the path from the root."""
+        """Look a state up by its path from the root, or by `#id`, which a path may follow."""
         if not name.startswith("#"):
             return self.root.descend(split(name))
         if name[1:] in self.ids:
@@ -107,14 +107,14 @@ class Tree:
 
 
 def descriptors(event: str) -> list[str]:
-    """Those that match it: the exact one, and then wildcards from the longest to the shortest."""
+    """The keys of `on` that match an event: the exact one, then wildcards, longest first."""
     words = event.split(".")
     wildcards = (".".join([*words[:end], "*"]) for end in range(len(words), -1, -1))
     return [event, *(key for key in wildcards if key != event)]
 
 
 def split(path: str) -> list[str]:
-    """A dot that is part of a key is written with a backslash before it."""
+    """Split a path at its dots. A dot that is part of a key has a backslash before it."""
     return [key.replace("\\.", ".") for key in _DOT.split(path)]
 
 

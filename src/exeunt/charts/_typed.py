@@ -27,7 +27,7 @@ Actions: TypeAlias = Sequence[CallbackRef[C] | Assign[C]]
 
 @dataclass(frozen=True)
 class Transition(Generic[C]):
-    """With no target, it only runs its actions."""
+    """A transition. With no target, it only runs its actions."""
 
     target: str | Sequence[str] | None = None
     _: KW_ONLY
@@ -41,7 +41,7 @@ Transitions: TypeAlias = str | Transition[C] | Sequence[str | Transition[C]]
 
 @dataclass(frozen=True)
 class Invoke(Generic[C]):
-    """`src` is a service, or the name of one or of a child."""
+    """An `invoke`. `src` is a service's function, or the name of a service or a child."""
 
     src: Callable[[Step[C]], object] | str
     _: KW_ONLY
@@ -77,12 +77,12 @@ _DATA = ("input", "output", "params")
 
 
 def translate(chart: State[Any], tables: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The config. Each function is added to its table, under its own name."""
+    """Convert a `State` to a config, adding each function to its table under its own name."""
 
-    converted: dict[tuple[int, str], tuple[Any, Any]] = {}  # each keeps its source's id in use
+    converted: dict[tuple[int, str], tuple[Any, Any]] = {}  # holds each source, so no id is reused
 
     def convert(value: Any, key: str) -> Any:
-        """Once for each part, however many places it stands in."""
+        """Memoised, so that a part which is used in many places is converted once."""
         if (id(value), key) not in converted:
             converted[id(value), key] = value, convert_anew(value, key)
         return converted[id(value), key][1]

@@ -20,7 +20,10 @@ from exeunt.charts._copies import (
 
 
 def flatten(value: Any) -> Any:
-    """A copy in which a dataclass is a dict. Within one, `rebuild` can restore more than JSON's."""
+    """A copy in which each dataclass is a dict. Inside one, tuples and enums become JSON too.
+
+    `rebuild` restores those from the dataclass's type hints.
+    """
     if not is_record(value):
         return unfold(value)
     check_bounded(value)
@@ -41,7 +44,7 @@ def _flatten_typed(value: Any) -> Any:
 
 
 def flatten_context(context: Any) -> Any:
-    """`flatten`, but only what `rebuild` can bring back."""
+    """Like `flatten`, but raises `TypeError` unless `rebuild` would restore the context exactly."""
     flat = flatten(context)
     if is_record(context):
         try:
@@ -93,7 +96,7 @@ def _rebuild_record(cls: Any, value: dict[str, Any]) -> Any:
     derived = {field.name for field in fields(cls) if not field.init}
     parts = {name: rebuild(_hints(cls).get(name), item) for name, item in value.items()}
     record = cls(**{name: part for name, part in parts.items() if name not in derived})
-    for name, part in parts.items():  # again, since `__post_init__` has had its effect already
+    for name, part in parts.items():  # undo `__post_init__`: stored values have been through it
         object.__setattr__(record, name, part)
     return record
 
