@@ -1,4 +1,4 @@
-"""The tables, and what a database must do to keep them. It runs on the writer thread."""
+"""The schema, and the interface that each database implements. It runs on the writer thread."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _INDEX = "CREATE UNIQUE INDEX exeunt_keys ON exeunt_records (stream, key) WHERE 
 
 
 class Database(ABC):
-    """One connection. It holds a lock named `owner`, by which others see that this store lives.
+    """One connection. It holds a lock named `owner`, which shows others that this store is alive.
 
     Attributes:
         can_lose_lock: The lock can be lost while this process lives, as a server's can.
@@ -67,7 +67,7 @@ class Database(ABC):
             raise
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        """Each `?` takes a parameter."""
+        """Execute a statement, with a `?` for each parameter, and note when it was answered."""
         asked_at = time.monotonic()
         rows = self.execute(sql, parameters)
         self.asked_at, self.answered_at = asked_at, time.monotonic()
@@ -123,22 +123,22 @@ class Database(ABC):
         return StoreError(f"{self.label} is damaged: {how}. Restore it from a backup.")
 
     def in_use(self) -> AbstractContextManager[object]:
-        """Is entered for each piece of work."""
+        """A context manager that the writer thread holds during each piece of work."""
         return nullcontext()
 
     def begin_writing(self) -> None:
         self.run(self.begin)
 
     def end_writing(self) -> None:
-        """Follows the commit or the rollback, even if `begin_writing` has failed."""
+        """Called after the commit or the rollback, even if `begin_writing` has failed."""
         return
 
     def wait_for_unlock(self, owner: int) -> None:
-        """Outside a transaction: give the lock of an owner that has just died a moment to go."""
+        """Wait briefly for the lock of an owner that has just died. Not in a transaction."""
         return
 
     def is_worth_retrying(self, error: Exception, waited: float) -> bool:
-        """Whether one of `errors` has ended only a part of a wait, and changed nothing."""
+        """Whether `error` is a lock timeout that changed nothing, with time left to wait again."""
         return False
 
     @abstractmethod
@@ -179,8 +179,8 @@ class Database(ABC):
 
     @abstractmethod
     def is_outage(self, error: Exception) -> bool:
-        """Whether one of `errors` would have met any other write too."""
+        """Whether `error` is the database's and not the request's, so that any write would fail."""
 
     @abstractmethod
     def to_store_error(self, error: Exception) -> StoreError:
-        """Put one of `errors` into words, and close a connection that it has ruined."""
+        """Convert one of `errors` to a `StoreError`, and close the connection if it is broken."""

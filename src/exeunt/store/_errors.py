@@ -6,7 +6,7 @@ class StoreError(Exception):
 
 
 class AlreadyOwned(StoreError):
-    """A living writer has the stream."""
+    """Another writer, which is still alive, has claimed the stream."""
 
 
 class Fenced(StoreError):

@@ -39,13 +39,16 @@ _READING = (123, 5)
 _ALL = (0, 0)
 _HEADER = 48  # bytes at the start of the `-shm` file, which each commit changes
 
-# Unlocked descriptors. To close one would drop the locks of this process's other connections.
+# Unlocked descriptors, kept open: closing one would drop this process's POSIX locks on its file.
 _spare: list[int] = []
 _spare_lock = threading.Lock()
 
 
 class FileLocks:
-    """The locks of one connection. Only its writer thread uses them."""
+    """The locks of one connection. Only its writer thread uses them.
+
+    A method that takes a lock never blocks: it returns `False` if the lock is not free yet.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -54,13 +57,13 @@ class FileLocks:
         self._owner_file: _OwnerFile | None = None
 
     def keep_log(self) -> bool:
-        """Keep any connection that closes from taking itself for the last, and deleting the log."""
+        """Lock the database as open, so that no connection that closes deletes the log."""
         if self._database is None:
             self._database = _descriptor(str(self._path))
         return _lock(self._database, fcntl.F_RDLCK, _DATABASE_IS_OPEN)
 
     def open(self, owner: int) -> bool:
-        """Returns `False` if a lock is not to be had yet, as do the others."""
+        """Take the locks that are held for as long as the connection is open."""
         if not HAS_OFD:
             return True
         if not self.keep_log():
@@ -72,7 +75,7 @@ class FileLocks:
         return is_open and _lock(self._database, fcntl.F_RDLCK, _byte_of(owner))
 
     def keep_owner_file(self, owner: int) -> None:
-        """Make it, or make it again if it has been deleted."""
+        """Create the `-owner-` file, or create it again if it has been deleted."""
         old = self._owner_file
         if old is None:
             self._owner_file = _OwnerFile(self._file_of(owner))
@@ -82,10 +85,11 @@ class FileLocks:
                 old.close()
 
     def last_commit(self) -> bytes:
+        """Bytes that change with each commit by any process."""
         return b"" if self._shm is None else os.pread(self._shm, _HEADER, 0)
 
     def begin_writing(self) -> bool:
-        """Back the write lock that SQLite has just taken.
+        """Back up the write lock that SQLite has just taken with an OFD lock.
 
         An OFD lock conflicts with this process's POSIX lock too, unless both are shared. So
         SQLite's is made shared, which still keeps out every other writer.
@@ -110,7 +114,7 @@ class FileLocks:
             _lock(self._shm, fcntl.F_UNLCK, _READING)
 
     def is_held_by(self, owner: int) -> bool:
-        """Whether that owner lives. If not, its file is removed."""
+        """Whether that owner is alive. If not, its `-owner-` file is removed."""
         if self._database is not None and _is_locked(self._database, _byte_of(owner)):
             return True
         path = self._file_of(owner)
@@ -141,7 +145,7 @@ class FileLocks:
             _close_when_unused(descriptors)
 
     def let_go(self) -> None:
-        """In a fork, which has no POSIX locks to lose."""
+        """Close a fork's copies of the descriptors. That is safe, as a fork has no POSIX locks."""
         for descriptor in self._descriptors():
             os.close(descriptor)
         if self._owner_file is not None:
@@ -232,7 +236,7 @@ def _close_when_unused(descriptors: list[int]) -> None:
 
 
 def _forget_spares() -> None:
-    """A fork's copies would share each lock that its parent later takes through them."""
+    """Close the spares in a fork, or it would share the locks that its parent takes on them."""
     global _spare_lock
     _spare_lock = threading.Lock()
     while _spare:

@@ -1,4 +1,4 @@
-"""The SQLite connections that a fork has from its parent.
+"""Disposes safely of the SQLite connections that a fork has inherited from its parent.
 
 SQLite keeps one record of each file for all of a process's connections, with the locks that it
 believes it has and its map of the `-shm` file. While an inherited connection is open, a new one
@@ -29,14 +29,20 @@ _lock = threading.Lock()
 
 
 def keep(connection: sqlite3.Connection, file: File, *, is_idle: bool) -> None:
-    """In a new fork. To close one that was in use would roll back the parent's transaction."""
+    """In a new fork, set an inherited connection aside for `close`.
+
+    One that was in use is never closed, since that would roll back the parent's transaction.
+    """
     _connections.setdefault(file, []).append(connection)
     if not (is_idle and HAS_OFD):
         _unclosable.add(file)
 
 
 def close(path: Path, label: str, keep_log: Callable[[], object]) -> None:
-    """Close those of one file. After `keep_log`, that changes nothing on disk."""
+    """Close the inherited connections to one file, or raise if that is not safe.
+
+    `keep_log` is called first, so that closing them changes nothing on disk.
+    """
     with _lock:
         file = identity_of(str(path))
         if file is None or not (connections := _connections.get(file)):
@@ -49,7 +55,10 @@ def close(path: Path, label: str, keep_log: Callable[[], object]) -> None:
 
 
 def refuse_stale_index(path: Path, label: str) -> None:
-    """A connection that is not a store's may have been inherited too."""
+    """Raise if this fork still maps a deleted `-shm` file.
+
+    That happens when it has also inherited a connection that is not a store's.
+    """
     if identity_of(str(path)) in _connections:
         with suppress(OSError):
             if os.fsencode(f"{path}-shm (deleted)") in Path("/proc/self/maps").read_bytes():
@@ -65,7 +74,10 @@ def _refusal(label: str, how: str) -> StoreError:
 
 @atexit.register
 def _leave_open() -> None:
-    """Python would close them as it exits, and SQLite then delete a log that it has not read."""
+    """Leak the inherited connections at exit.
+
+    Python would otherwise close them, and SQLite would then delete a log that it has not read.
+    """
     if any(_connections.values()):
         import ctypes
 

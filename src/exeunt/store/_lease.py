@@ -1,4 +1,4 @@
-"""The lease: "this process is alive, and holds these claims".
+"""The lease, by which a store shows others that it is alive and still holds its claims.
 
 A claim is a stream's row, with this store's `owner` number. Others respect it while that number's
 lock is held. A *heartbeat*, each second, keeps the lock and looks for claims that were taken.
@@ -9,8 +9,9 @@ owner that cannot reach its database tells its holders by itself after `TERM`. S
 until the notice has gone, or for `LONGEST_WAIT`. A holder that was suspended for longer is told
 late, but each write checks its claim, so it commits nothing.
 
-Where a living process can lose its lock, it *registers* its mark. With the lock free, no
-registration or the mark of a dead process means that there is no one to wait for.
+On PostgreSQL a living process can lose its lock, so an owner also *registers* its mark (see
+`_marks`). A taker that finds the lock free need not wait if there is no registration, or if the
+registered process is dead. Otherwise the owner has *lapsed*, and may still be acting.
 
 Notices and registrations are items of streams whose names no one can claim.
 """
@@ -49,12 +50,12 @@ OnLost = Callable[[StoreError], Awaitable[object] | None]
 
 
 class Claim:
-    """One writer's right to one stream.
+    """One writer's right to one stream. A `Stream` has one, whether it is claimed or not.
 
     Attributes:
         is_held: Its holder may be acting on it, and so must be told if it is lost.
-        is_sure: It may write. After any failure it must first be claimed again.
-        was_taken: Another writer has had the stream since.
+        may_write: Cleared by any failure, after which the stream must be claimed again.
+        was_taken: Another writer has claimed the stream since this one did.
     """
 
     __slots__ = ("epoch", "is_held", "kind", "loop", "may_write", "name", "on_lost", "was_taken")
@@ -68,14 +69,23 @@ class Claim:
 
 
 class TakeoverWait(NamedTuple):
-    """Until when a claim's last holder may be acting, and its registration if it has lapsed."""
+    """A new claim's wait for the stream's previous holder to stop.
+
+    Attributes:
+        until: The monotonic time by which that holder must have stopped.
+        lapsed: Its owner number and registration, if it has lost its lock but may be alive.
+    """
 
     until: float
     lapsed: tuple[int, str] | None = None
 
 
 class Lease:
-    """All of it runs on the writer thread, but for `lapse_if_due`, which is the watchdog's.
+    """One store's claims, and the heartbeat that keeps them.
+
+    It runs on the writer thread, with two exceptions: the watchdog calls `lapse_if_due`, and
+    `on_lost` callbacks run on their claims' loops. `_mutex` guards `Claim.is_held` and `_stopping`,
+    which those threads change too.
 
     Args:
         wake: Asks for a heartbeat at once, from any thread.
@@ -83,7 +93,7 @@ class Lease:
 
     def __init__(self, database: Database, wake: Callable[[], object]) -> None:
         self._db = database
-        database.owner = secrets.randbits(63)  # only now, since forks may share an unopened store
+        database.owner = secrets.randbits(63)  # not sooner: forks may share an unopened store
         self._wake = wake
         self.claims: dict[str, Claim] = {}  # whose rows have this owner, as far as is known
         self._unchecked: deque[str] = deque()
@@ -92,18 +102,21 @@ class Lease:
         self._may_be_registered = self._is_registered = False
         self._has_lock = False  # and every claim has been checked since it was taken
         self._confirmed_at = time.monotonic()
-        self._mutex = threading.Lock()  # for `is_held` and `_stopping`
+        self._mutex = threading.Lock()
         self._stopping: Counter[str] = Counter()  # holders that were told, and are not done
         self._tasks: set[asyncio.Future[object]] = set()
 
-    # Keeping it.
+    # Keeping the lease.
 
     def connect(self) -> None:
         self._has_lock = self._is_registered = False
         self._db.connect()
 
     def heartbeat(self) -> None:
-        """Unless a claim has been taken or the lock lost, it writes nothing."""
+        """Keep the lock, and look for claims that others have taken.
+
+        It writes nothing unless a claim has been taken, the lock was lost, or a release is pending.
+        """
         db, began = self._db, time.monotonic()
         has_lock = db.hold_lock()
         if not self._has_lock and self.claims:
@@ -121,7 +134,7 @@ class Lease:
         self.write_releases()
 
     def check(self, names: Collection[str], *, lock: bool = False) -> None:
-        """Find which of these have been taken. With `lock`, none can be until the commit."""
+        """Find which of these claims were taken. With `lock`, none can be until the commit."""
         db = self._db
         rows = db.run_for(_STREAMS + db.for_update * lock, names)
         epochs = {name: epoch for name, _, owner, epoch in rows if owner == db.owner}
@@ -134,7 +147,7 @@ class Lease:
                 claim.may_write = False
 
     def refusal(self, claim: Claim) -> StoreError | None:
-        """Why it may not write, as of the last `check`."""
+        """The reason why this claim may not write, if any, as of the last `check`."""
         if claim.was_taken:
             return _fenced(claim)
         if not claim.may_write:
@@ -145,7 +158,7 @@ class Lease:
         """Tell every holder, if the database has not confirmed the lease for `TERM`."""
         db = self._db
         asked_at = db.asked_at
-        if self._has_lock:  # then any answer shows that its session had it still
+        if self._has_lock:  # then any answer shows that the session still held the lock
             self._confirmed_at = max(self._confirmed_at, asked_at)
         if db.can_lose_lock and time.monotonic() - self._confirmed_at > TERM:
             for claim in [claim for claim in list(self.claims.values()) if claim.is_held]:
@@ -153,7 +166,10 @@ class Lease:
                 self._notify_lost(claim, StoreError(f"{db.label} {why}"))
 
     def end(self) -> None:
-        """Say that there is no one to wait for. Closing the connection frees the claims."""
+        """Delete this owner's registration and notices, so that no later claimer waits for it.
+
+        The claims themselves are freed when the connection closes.
+        """
         if self._may_be_registered:
             db = self._db
             db.run(
@@ -164,7 +180,11 @@ class Lease:
     # Taking claims and letting them go.
 
     def take(self, wanted: list[tuple[Claim, bool]]) -> list[StoreError | TakeoverWait | None]:
-        """Claim several streams, each with its `take_over`, in one commit. `grant` must follow."""
+        """Claim several streams, each with its `take_over`, in one commit.
+
+        For each it returns a refusal, a wait for `finish_waits`, or `None`. A claim that has been
+        won may write only after `grant`.
+        """
         db, names = self._db, sorted(claim.name for claim, _ in wanted)
         verdicts: list[StoreError | TakeoverWait | None] = []
         won: list[tuple[Claim, int]] = []
@@ -199,7 +219,8 @@ class Lease:
             db.run_for(sql, [claim.name for claim, _ in won], db.owner)
             if won and not self._is_registered:
                 self._register()
-            self._unreleased.update(claim.name for claim, _ in won)  # a failed commit may happen
+            # A commit that raises may still have taken effect, and must then be undone.
+            self._unreleased.update(claim.name for claim, _ in won)
         self._is_registered = self._is_registered or bool(won)
         for claim, epoch in won:
             self._unreleased.discard(claim.name)
@@ -209,7 +230,11 @@ class Lease:
         return [self._timed(one) if isinstance(one, TakeoverWait) else one for one in verdicts]
 
     def finish_waits(self, waits: dict[Claim, TakeoverWait]) -> dict[Claim, StoreError | None]:
-        """Those whose last holder has stopped, or must have. `grant` must follow."""
+        """The claims whose previous holders have stopped, or must have by now.
+
+        Each maps to `None`, after which `grant` must follow, or to a refusal if it was taken
+        meanwhile.
+        """
         db, now = self._db, time.monotonic()
         gone = {
             lapsed for lapsed, until in self._lapsed.items() if until <= now or _is_dead(lapsed[1])
@@ -235,7 +260,7 @@ class Lease:
             claim.is_held = claim.may_write = True
 
     def release(self, claim: Claim) -> None:
-        """`write_releases` tells the database, now or at a later heartbeat."""
+        """Give a claim up in memory. `write_releases` stores that, now or at a later heartbeat."""
         with self._mutex:
             claim.is_held = claim.may_write = claim.was_taken = False
         if self.claims.get(claim.name) is claim:
@@ -252,7 +277,10 @@ class Lease:
     # Other owners.
 
     def _wait_for_dying(self, names: list[str]) -> None:
-        """It holds no row meanwhile, since a living owner's writes would wait for that."""
+        """Give the owners of these streams a moment to lose their locks, in case they just died.
+
+        No row is locked meanwhile, since that would hold up a living owner's writes.
+        """
         db = self._db
         if db.can_lose_lock:
             for owner in {row[2] for row in db.run_for(_STREAMS, names)} - {None, db.owner}:
@@ -260,7 +288,7 @@ class Lease:
                     db.wait_for_unlock(owner)
 
     def _liveness_of(self, owner: int) -> TakeoverWait | bool:
-        """`True` if it holds its claims, `False` if it has ended, and else it has lapsed."""
+        """`True` if that owner has its lock, `False` if it has ended, or a wait if it lapsed."""
         db = self._db
         if _is_dead(self._registration(owner)):  # even if a fork of it has kept its lock
             return False
@@ -279,7 +307,7 @@ class Lease:
         return rows[0][0] if rows else None
 
     def _register(self) -> None:
-        """Each registration differs, so that a taker can tell one lapse from the next."""
+        """Store this process's mark, with a nonce that tells one lapse from the next."""
         db = self._db
         if db.can_lose_lock:
             self._may_be_registered, key = True, str(db.owner)
@@ -293,14 +321,17 @@ class Lease:
         return {name for (name,) in self._db.run_for(sql, names, _NOTICES)}
 
     def _timed(self, wait: TakeoverWait) -> TakeoverWait:
-        """A wait counts from the commit of its notice. One lapse is waited out once."""
+        """Set a wait's deadline, counting from now, when its notice has been committed.
+
+        All claims that are taken from one lapsed owner share the first such deadline.
+        """
         until = time.monotonic() + LONGEST_WAIT
         if wait.lapsed is not None:
             until = self._lapsed.setdefault(wait.lapsed, until)
         return wait._replace(until=until)
 
     def _next_to_check(self) -> list[str]:
-        """Exeunt 0.1 takes a claim with no notice, so all are looked at in turn."""
+        """The next claims to check, round robin, since Exeunt 0.1 takes one without a notice."""
         unchecked = self._unchecked = self._unchecked or deque(self.claims)
         return [unchecked.popleft() for _ in range(min(len(unchecked), _CHECKED_AT_ONCE))]
 

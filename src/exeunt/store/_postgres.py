@@ -36,12 +36,12 @@ _SERVER = {
     "tcp_keepalives_interval": 3,
     "tcp_keepalives_count": 3,
     "tcp_user_timeout": 20_000,
-    "lock_timeout": 500,  # and then again, so that the lease is confirmed in between
-    "idle_in_transaction_session_timeout": 4000,  # a suspended owner must not hold up its heir
+    "lock_timeout": 500,  # ms; a wait is retried, and the lease is confirmed between tries
+    "idle_in_transaction_session_timeout": 4000,  # a suspended owner must not hold up the next
     "idle_session_timeout": 0,
 }
 _PATIENCE = 5.0  # seconds, for a lock
-_ESCAPED = "\x01"  # begins a name that the database's encoding lacks; no name has it otherwise
+_ESCAPED = "\x01"  # prefix of a name that the database's encoding cannot hold; no real name has it
 _BYTES_AT_ONCE = 2**20
 
 _inherited: list[object] = []  # psycopg warns of a connection that is dropped while open
@@ -85,7 +85,7 @@ class Postgres(Database):
             self._narrow_codec = connection.info.encoding
 
     def prepare(self) -> None:
-        """Keep to these tables, whatever schemas are made later."""
+        """Pin the `search_path` to the tables' schema, so that no later schema can shadow them."""
         self.run("SELECT set_config('search_path', quote_ident(?), false)", (self._schema(),))
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class Postgres(Database):
         return [tuple(map(_unescape, row)) for row in rows] if self._narrow_codec else rows
 
     def run_many(self, sql: str, rows: list[Row]) -> None:
-        """In parts, so that a long write is seen to make progress."""
+        """Run in parts of about 1 MiB, so that the watchdog sees a long write make progress."""
         assert self._connection is not None
         part, size = [], 0
         for number, row in enumerate(rows, 1):
@@ -128,7 +128,7 @@ class Postgres(Database):
         self.run("SELECT pg_advisory_xact_lock(?::bigint)", (_CREATING,))
 
     def hold_lock(self) -> bool:
-        """An earlier session of this store keeps the lock until the server has ended it."""
+        """This fails until the server has ended any earlier session of this store."""
         if not self._has_lock:
             [(self._has_lock,)] = self.run("SELECT pg_try_advisory_lock(?::bigint)", (self.owner,))
         return self._has_lock
@@ -172,7 +172,7 @@ class Postgres(Database):
         return cells if codec is None else [_escape(cell, codec) for cell in cells]
 
     def _let_go(self) -> None:
-        """To close the connection would end the parent's session, so its socket is replaced."""
+        """In a fork, replace the socket with /dev/null. Closing would end the parent's session."""
         _inherited.append(connection := self._connection)
         if self._socket is not None:
             self._socket.close()
@@ -196,7 +196,7 @@ def _unescape(cell: object) -> object:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """Refuse a URL in which part of a password could be taken for something that errors show."""
+    """Parse a URL. Refuse one in which part of a password could end up in an error."""
     rest = url.partition("://")[2]
     user = found[0] if (found := re.match(r"[^@/]*@", rest)) else ""
     cut_short = ":" in user + rest.removeprefix(user).partition("?")[0] and "@" in rest[len(user) :]

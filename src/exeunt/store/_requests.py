@@ -1,4 +1,4 @@
-"""What is asked of the writer thread, and how a backlog of it is put into groups."""
+"""Requests to the writer thread, and how a backlog of them is batched."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ Kind = Literal["read", "write", "claim", "release", "close"]
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """Its `work` is a read's function, a write's statements, or a claim's `take_over`."""
+    """One call that is queued for the writer thread.
+
+    `work` is a read's function, a write's statements, or a claim's `take_over`.
+    """
 
     kind: Kind
     claim: Claim | None
@@ -29,13 +32,16 @@ Answer = tuple[Request, Any]  # an exception is raised, and anything else is ret
 
 
 def in_groups(requests: list[Request]) -> list[list[Request]]:
-    """As few groups as keep each stream's order. A group is of one kind, and shares a commit."""
+    """Batch requests into the fewest groups that keep each stream's order.
+
+    A group's requests are of one kind, and share a commit.
+    """
     rounds: defaultdict[int, defaultdict[Kind, list[Request]]]
     rounds = defaultdict(lambda: defaultdict(list))
     last: dict[str, tuple[int, Kind | None]] = {}
     first = 0
     for request in requests:
-        if request.claim is None:  # it concerns every stream, so nothing passes it
+        if request.claim is None:  # it concerns every stream, so nothing is reordered across it
             number = max(rounds, default=-1) + 1
             first, last = number + 1, {}
         else:

@@ -18,8 +18,8 @@ from exeunt.store._database import Database, Row
 from exeunt.store._errors import StoreError
 from exeunt.store._file_locks import FileLocks, identity_of
 
-_PATIENCE = 5.0
-_FORK_WAITS = 0.25
+_PATIENCE = 5.0  # seconds to wait for a lock
+_FORK_WAITS = 0.25  # seconds that a fork waits for transactions to end
 
 _open: WeakSet[Sqlite] = WeakSet()
 _forking = threading.local()
@@ -70,13 +70,17 @@ class Sqlite(Database):
         _open.discard(self)
 
     def interrupt(self) -> None:
-        """A wait for the disk cannot be cut short."""
+        """Does nothing, since a wait for the disk cannot be cut short."""
 
     def in_use(self) -> AbstractContextManager[object]:
         return self._in_use
 
     def begin_writing(self) -> None:
-        """SQLite's lock can be dropped before ours backs it. After a commit in between, retry."""
+        """Begin a transaction, and back up SQLite's write lock with an OFD lock.
+
+        SQLite's lock can be dropped between the two. If another process has committed then, it
+        begins again.
+        """
         locks, deadline = self._locks, time.monotonic() + _PATIENCE
         self._is_writing, is_retry = True, False
         try:
@@ -119,7 +123,7 @@ class Sqlite(Database):
                 self._locks.end_reading()
 
     def run_many(self, sql: str, rows: list[Row]) -> None:
-        """As one statement. Each is a wait for the interpreter, which a busy loop makes long."""
+        """Insert 100 rows per statement, since each statement waits for a busy loop's GIL."""
         if len(rows) > 1 and " VALUES " in sql:
             head, _, tail = sql.partition(" VALUES ")
             row, _, tail = tail.partition(")")
@@ -160,7 +164,7 @@ class Sqlite(Database):
         return StoreError(f"{self.label} {what}. ({error})")
 
     def _use_wal(self) -> None:
-        """Of two that switch at once, SQLite refuses one without waiting."""
+        """Switch to WAL, with retries: of two that switch at once, SQLite refuses one."""
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:

@@ -17,7 +17,7 @@ from exeunt.store._writer import WriterThread
 
 @final
 class Store:
-    """`async with Store(url) as store`. It works on a thread of its own, off the loop.
+    """A database of streams: `async with Store(url) as store`. Its I/O runs on its own thread.
 
     Args:
         url: `sqlite:///relative.db`, `sqlite:////absolute.db` or `postgresql://...`.
@@ -42,7 +42,7 @@ class Store:
         await self._writer.close()
 
     def stream(self, name: str, kind: str, on_lost: OnLost | None = None) -> Stream:
-        """A name belongs to the `kind` of writer that first claims it.
+        """The stream called `name`, not yet claimed. A name is tied to its first claimer's `kind`.
 
         Args:
             on_lost: Is called on the claimer's loop if the claim is lost: with `Fenced` if another

@@ -18,7 +18,7 @@ from exeunt.store._writer import WriterThread
 
 LONGEST_NAME = 255
 
-_PAGE = 200  # rows in one statement, so that a long read is seen to make progress
+_PAGE = 200  # rows in one statement, so that the watchdog sees a long read make progress
 _LAST_NUMBER = 2**63 - 1
 
 _APPEND = "INSERT INTO exeunt_records VALUES (?, ?, ?, ?, ?)"
@@ -49,7 +49,7 @@ class Stream:
         return self._claim.is_held
 
     async def claim(self, *, take_over: bool = False) -> None:
-        """Become its one writer. Without `take_over`, a living one means `AlreadyOwned`.
+        """Become its one writer. Raises `AlreadyOwned` if it has a living one, unless `take_over`.
 
         If its last writer may still be acting, this waits up to 4 s for that one to stop.
         """
@@ -91,7 +91,7 @@ class Stream:
         return self._writer.submit("write", self._claim, statements)
 
     async def read(self, upto: int | None = None) -> tuple[Any, dict[int, Any]]:
-        """The last checkpoint up to a number, or `None`; and the records from it to that number."""
+        """Return the last checkpoint up to `upto`, or `None`, and the records from it to `upto`."""
         read = partial(self._read, _LAST_NUMBER if upto is None else upto)
         found: tuple[Any, dict[int, Any]] = await self._writer.submit("read", self._claim, read)
         return found

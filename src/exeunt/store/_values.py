@@ -1,4 +1,4 @@
-"""The one limit on the depth and size of all that is stored, checked in bounded time."""
+"""Encodes values as JSON, and checks the store's limits on depth and size in bounded time."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ class OverLimit(Unstorable):
 
 
 class CheckedDict(dict[str, Any]):
-    """Wraps values that have each been checked, so the wrapping does not count against them."""
+    """A dict whose values have each been checked. `encode` applies no limit to it as a whole."""
 
 
 class CheckedList(list[Any]):
-    """As `CheckedDict`."""
+    """A list whose items have each been checked, like `CheckedDict`."""
 
 
 def encode(value: object, what: str = "A value") -> str:
-    """Its JSON, in ASCII. `what` names it in an error."""
+    """Check a value against the limits, and return its JSON in ASCII. Errors call it `what`."""
     checked = type(value) in (CheckedDict, CheckedList)
     if not checked:
         check_bounds(value, what)
@@ -50,7 +50,7 @@ def encode(value: object, what: str = "A value") -> str:
 
 
 def as_json(value: Any, what: str) -> Any:
-    """A copy, as it would be read back."""
+    """A copy of the value, as it would be read back from the store."""
     return None if value is None else json.loads(encode(value, what))
 
 
@@ -60,13 +60,13 @@ def check_bounds(value: object, what: str) -> None:
 
 
 def check_exact(value: object, what: str) -> None:
-    """Refuse too what would be read back as another type, as a tuple or an enum would."""
+    """Refuse what is over the limit, or would be read back as another type, as a tuple would."""
     if not _is_small(value) and _Estimate(what, exact=True).of(value) * _WIDEST > LARGEST:
         encode(value, what)
 
 
 def _is_small(value: object) -> bool:
-    """A short, flat dict, as most contexts are. Telling so is far faster than an estimate."""
+    """Whether it is a short, flat dict, as most contexts are. It is far faster than `_Estimate`."""
     if type(value) is not dict or len(value) > 100:
         return False
     for key, item in value.items():
@@ -103,7 +103,7 @@ class _Estimate:
         return self._size
 
     def _walk(self, items: Iterable[Any], depth: int) -> int:
-        """Add up the items. Returns how many containers the deepest of them is made of."""
+        """Add the items' sizes to `_size`. Returns the nesting height of the deepest of them."""
         tallest = 0
         for item in items:
             kind = type(item)

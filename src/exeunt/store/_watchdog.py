@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 _TICK = 0.2
-# After this process has stood still, the writer thread gets so long to reach the database first.
+# Seconds without checks after this process has stalled, for the writer to reach the database.
 _GRACE = 0.7
 _MOST_SKIPPED = 10
 
@@ -16,8 +16,8 @@ class Watchdog:
     """Calls `check` five times a second, but not just after a suspension or a long hold of the GIL.
 
     Args:
-        progress: Changes with each answer from the database. Without one, stalls that follow each
-            other put off only so many looks.
+        progress: Returns a value that changes with each answer from the database. While it does not
+            change, repeated stalls can skip at most `_MOST_SKIPPED` checks.
     """
 
     def __init__(self, check: Callable[[], object], progress: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""The writer thread: it alone uses the connection, and commits what is waiting together."""
+"""The writer thread, which alone uses the connection. Requests that are waiting share a commit."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from exeunt.store._watchdog import Watchdog
 _LARGEST_BATCH = 500
 _RECONNECT_EVERY = 0.2
 _POLL_EVERY = 0.05  # while a claim waits for its last holder
-_SLOW = 1.0  # seconds; those who queued behind so slow a failure share it
+_SLOW = 1.0  # seconds; an outage that took longer to fail also fails the requests queued behind it
 
 
 class _Failure(NamedTuple):
@@ -32,10 +32,12 @@ class _Failure(NamedTuple):
 
 
 class WriterThread:
-    """Serves requests, and gives the lease its heartbeat between them.
+    """Serves a store's requests in batches, and runs the lease's heartbeat between them.
 
-    A request is answered once, by whichever thread takes it out of `_unanswered`: the watchdog
-    does when the database is silent. One that has been answered is not begun, except a release.
+    Three threads use it: the caller's loop submits requests, the writer thread does them, and the
+    watchdog fails them if the database does not answer. Each request is answered once, by whichever
+    thread takes it out of `_unanswered`. One that has been answered is not begun, unless it is a
+    release or the close.
     """
 
     def __init__(self, database: Database) -> None:
@@ -43,7 +45,7 @@ class WriterThread:
         self._lease = Lease(database, self._heartbeat_now)
         self._queue: SimpleQueue[Request | None] = SimpleQueue()
         self._unanswered: dict[Request, bool] = {}
-        self._waiting: dict[Request, TakeoverWait] = {}  # claims, for their last holders
+        self._waiting: dict[Request, TakeoverWait] = {}  # claims whose previous holders may act
         self._heartbeat_at = self._poll_at = float("inf")
         self._busy_since: float | None = None
         self._timeout_error: StoreError | None = None  # while the running work is past its deadline
@@ -59,7 +61,7 @@ class WriterThread:
             raise
 
     def submit(self, kind: Kind, claim: Claim | None, work: Any = None) -> asyncio.Future[Any]:
-        """The work is done whatever becomes of the future."""
+        """Queue a request. Cancelling the future that this returns does not cancel the work."""
         if self._forked:
             raise StoreError(
                 f"{self.database.label} was opened before this process was forked, and is its "
@@ -77,7 +79,7 @@ class WriterThread:
         return request.future
 
     async def close(self) -> None:
-        """If the database is out of reach, the thread is left to end by itself."""
+        """Close the database and join the thread, which ends by itself if that is out of reach."""
         if self._forked:
             return
         closed, self._closing = self.submit("close", None), True
@@ -164,7 +166,7 @@ class WriterThread:
             self._run_group(self._write if kind == "write" else self._claim, group)
 
     def _run_group(self, work: Callable[[list[Request]], list[Any]], group: list[Request]) -> None:
-        """If the group fails, its halves are tried, so that a bad request fails alone."""
+        """Do a group's work. If it fails, try each half, so that a bad request fails alone."""
         _require_reclaim([request for request in group if request not in self._unanswered])
         if not (group := [request for request in group if request in self._unanswered]):
             return
@@ -195,7 +197,7 @@ class WriterThread:
             if self._is_down:
                 pause = _RECONNECT_EVERY if self._lease.claims else _lease.HEARTBEAT
                 self._heartbeat_at = time.monotonic() + pause
-            elif work == self._lease.heartbeat:  # or a slow one would be made before each request
+            elif work == self._lease.heartbeat:  # or a slow one would precede each request
                 self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
             if is_outage and time.monotonic() - began > _SLOW:
                 self._fail_unanswered(explained, "close", *(() if self._is_down else ["read"]))
@@ -300,7 +302,10 @@ def _claim_of(request: Request) -> Claim:
 
 
 def _require_reclaim(failed: list[Request]) -> None:
-    """A write that failed may have committed, so its writer must read again before the next."""
+    """Refuse more writes to these streams until they are claimed again.
+
+    A write that failed may have committed, so its writer must read before it writes again.
+    """
     for request in failed:
         if request.kind == "write":
             _claim_of(request).may_write = False
