@@ -45,7 +45,7 @@ class Agent:
         return self.function
 
     def _check(self, text: str, note: str | None) -> None:
-        """Refuse now what could not be given to it later."""
+        """Raise `SwarmError` if this agent could not be given the task. A function takes any."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The one actor that changes the board. A turn waits for the store, but never for a member."""
+"""The one actor that changes the task table. A turn may wait for the store, never for a member."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Coordinator(Actor):
             run.on_exit.reply(None)
 
     def on_stop(self, reason: ExitReason, /) -> None:
-        """After `close` only stuck members are left. Others are, if the system ends first."""
+        """Kill the members that are left: stuck ones after `close`, or any if the system ends."""
         self._begin_closing()
         self._kill_members()
 
@@ -124,9 +124,8 @@ class Coordinator(Actor):
             raise SwarmError(f"The task {id} may still be running for an earlier swarm. Try later.")
         self._handoffs.abort(entry, "it was cancelled.")
         if entry.run is not None:
-            self._runs.stop(
-                entry, "cancel"
-            )  # first, so that a failing store cannot keep it running
+            # Stop it first, so that a failing store cannot keep it running.
+            self._runs.stop(entry, "cancel")
             entry.is_cancelled = True
             await self._task_store.write_or_defer(entry)
         elif not entry.is_final:
@@ -180,7 +179,7 @@ class Coordinator(Actor):
         return answer
 
     async def close(self) -> Deferred[None]:
-        """It goes on hearing its members until each has settled or is stuck."""
+        """Stop every member. It serves them until each has settled or is stuck, then answers."""
         closed = self._closed = self._closed or self.ctx.defer()
         self._begin_closing()
         for entry in list(self._runs.live):
@@ -191,7 +190,7 @@ class Coordinator(Actor):
         self._close_if_idle()
         return closed
 
-    # For members. One whose run is over may still have left a task or a thread behind.
+    # For members. A call may come from a task or a thread that has outlived its run: see `_run_of`.
 
     def emitted(self, id: str, attempt: int, text: str, answer: bool) -> None:
         if run := self._run_of(id, attempt):
@@ -200,7 +199,7 @@ class Coordinator(Actor):
                 run.member.tell(Member.acknowledge)
 
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None:
-        """What an agent returns because it was cancelled is no result."""
+        """Record a run's outcome, unless the run is being stopped by a cancel or by closing."""
         if (run := self._run_of(id, attempt)) and run.stop_for in (None, "handoff"):
             run.outcome, run.was_asked = (
                 self._task_store.storable(outcome),
@@ -208,6 +207,7 @@ class Coordinator(Actor):
             )
 
     def peek(self, id: str, attempt: int, wait: bool) -> Deferred[str | None]:
+        """The first unread message. It stays in the inbox until `taken`."""
         answer, run = self.ctx.defer(), self._run_of(id, attempt)
         if run is None or run.stop_for is not None:
             answer.reply(None)
@@ -230,7 +230,11 @@ class Coordinator(Actor):
     async def hand_over(
         self, id: str, attempt: int, to: str | None, note: str | None, timeout: float
     ) -> Deferred[None]:
-        """Answered at the member's exit, since the commit waits for the very code that asks."""
+        """Begin a member's handoff of its own task.
+
+        It is answered at the member's exit, and not at the commit, which waits for the calling code
+        to end.
+        """
         if (run := self._run_of(id, attempt)) is None:
             raise HandoffError(f"This run of the task {id} is over, so it can hand off nothing.")
         await self._handoffs.begin(id, to, note, Deadline(timeout), None)
@@ -244,7 +248,7 @@ class Coordinator(Actor):
         return entry.run if entry is not None and entry.attempts == attempt else None
 
     def _seconds_until_dead(self, orphans: Iterable[TaskEntry]) -> float:
-        """Seconds until their old members must be dead."""
+        """Seconds until the members that an earlier swarm ran for these tasks must be dead."""
         now = asyncio.get_running_loop().time()
         ends = (self._task_store.opened_at + e.lingers for e in orphans if e.status == "running")
         return max(0, max(ends, default=now) - now)
@@ -295,7 +299,7 @@ class Coordinator(Actor):
             self._closed.reply(None)
 
     def _lose_store(self) -> None:
-        """No turn is waited for, since one may be waiting on that very store."""
+        """Kill every member and this actor. It is no turn, as one may be awaiting the store."""
         log.error(
             "The swarm has lost its store, so it is ending every task: %s", self._task_store.loss
         )

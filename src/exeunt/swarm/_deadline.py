@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import asyncio
 
-# The coordinator answers at the timeout. Its caller gives it a moment for that, and a healthy
-# store the time for a write or two, before it answers for itself.
+# The coordinator answers at the timeout, and the caller gives up only this much later. It waits at
+# least long enough for a healthy store to make a write or two.
 _REPLY_MARGIN = 0.1
 _LEAST_CALLER_TIMEOUT = 1.0
 
 
 class Deadline:
-    """Its `seconds` are `None` if there is no limit.
+    """The timeout of one call, shared by its caller and the coordinator.
 
     Attributes:
-        patience: The seconds for which the caller waits for the coordinator.
-        is_missed: A handoff's caller has been told that there is no successor.
-        is_met: A handoff's source has settled, so only the commit is left, which must be awaited.
+        seconds: The timeout, or `None` if there is no limit.
+        caller_timeout: The seconds for which the caller waits for the coordinator.
+        is_missed: Set by a handoff's caller as it gives up. There must then be no successor.
+        is_met: Set by the coordinator once a handoff's source has settled. Only the commit is left,
+            and the caller must wait for it.
     """
 
     def __init__(self, seconds: float | None) -> None:

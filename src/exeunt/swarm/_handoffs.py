@@ -1,6 +1,6 @@
 """The handoff: claim, reserve, deliver the note, stop, wait until settled, commit, and launch.
 
-Each method is one turn of the coordinator, so nothing else touches the board meanwhile. Between
+Each method is one turn of the coordinator, so nothing else touches the table meanwhile. Between
 the turn that stops the source and the turn that commits, the claim keeps the task.
 """
 
@@ -34,7 +34,7 @@ class Handoffs:
         deadline: Deadline,
         answer: Deferred[Task] | None,
     ) -> None:
-        """All that can be refused is refused here, while the source is still untouched.
+        """Check a handoff, claim the task and stop its source. Any refusal comes before the stop.
 
         A member that hands off its own task gives no `answer`.
         """
@@ -64,7 +64,7 @@ class Handoffs:
         if claim.timer is not None:
             claim.timer.cancel()
         if entry.run is not None and entry.run.member is None:
-            entry.run.stop_for = None  # it has heard nothing yet, so it may run after all
+            entry.run.stop_for = None  # no stop has reached it yet, so it may run after all
         _refuse(claim, f"The task {entry.id} has no successor, because {why}")
 
     def _check_source(self, entry: TaskEntry) -> None:
@@ -91,7 +91,7 @@ class Handoffs:
         return entry.handoffs + by_member
 
     def _reserve(self, entry: TaskEntry, to: str | None, note: str | None) -> TaskEntry:
-        """The successor has the source's seat, so no other task can take that in between."""
+        """Make the successor. It has the source's seat, so no other task can take that."""
         runs, to = self._runs, entry.agent if to is None else to
         agent = runs.agent(to)
         if note is not None:
@@ -105,10 +105,13 @@ class Handoffs:
         return successor
 
     def _deadline_passed(self, entry: TaskEntry, claim: HandoffClaim) -> None:
-        why = f"its agent has not stopped within {claim.deadline.seconds:g} s. It may still be running."
+        """Abort the handoff, unless its source settles within `_SETTLE_GRACE`."""
+        seconds = claim.deadline.seconds
+        why = f"its agent has not stopped within {seconds:g} s. It may still be running."
         claim.timer = self._runs.ctx.tell_after(_SETTLE_GRACE, self.abort, entry, why)
 
     async def _settled(self, entry: TaskEntry, run: Run) -> None:
+        """A run has ended: commit its task's handoff if there is one, or else conclude the task."""
         if entry.claim is not None and entry.claim.deadline.is_missed:
             self.abort(entry, "its agent stopped too late.")
         claim, entry.claim = entry.claim, None

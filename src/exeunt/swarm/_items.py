@@ -1,8 +1,8 @@
-"""A task as an item of the store.
+"""Converts a task to an item of the store, and back.
 
-Format 1 has a fixed set of keys, since its first reader refuses any other. So an unfinished task
-keeps the fields in `_WHILE_UNFINISHED` in place of the result that it has not yet, and output that
-was cut has one character more than a task shows.
+Format 1 has a fixed set of keys, since Exeunt 0.1 refuses any other. So an unfinished task, which
+has no result yet, stores the fields in `_WHILE_UNFINISHED` under "result". And truncation has no
+flag: output that was cut is stored with one character more than a task shows.
 """
 
 from __future__ import annotations
@@ -22,7 +22,11 @@ _WHILE_UNFINISHED = ("handoffs", "mark", "is_cancelled")
 
 
 def to_item(entry: TaskEntry, changes: dict[str, Any]) -> dict[str, Any]:
-    """Each field is within its own limit, so whatever they come to together can be stored."""
+    """The item for `entry` with `changes` applied.
+
+    Each field has been checked against its own limit, so the store's limit is not applied to the
+    whole.
+    """
     item = CheckedDict({name: getattr(entry, name) for name in (*_KEYS, *_WHILE_UNFINISHED)})
     item.update(changes)
     extras = {name: value for name in _WHILE_UNFINISHED if (value := item.pop(name))}

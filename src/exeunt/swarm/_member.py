@@ -18,7 +18,7 @@ _LONGEST_ERROR = 10_000
 
 
 class Member(Actor):
-    """The agent runs as a job, which a stop cancels at once. It does nothing until `begin`."""
+    """Runs one agent as a job, which a stop cancels at once. It does nothing until `begin`."""
 
     def __init__(self, agent: Agent | Command, assignment: Assignment) -> None:
         self._function: Any = agent._run
@@ -57,7 +57,7 @@ class Member(Actor):
             self._succeed(result)
 
     def _block(self) -> Any:
-        """The thread reports by itself, since it may outlast the job."""
+        """Run a blocking agent. This thread reports the outcome, since it may outlast the job."""
         try:
             result = self._function(self._work)
         except BaseException as error:

@@ -11,17 +11,20 @@ from typing import Any
 from exeunt import Context, _marks
 from exeunt.swarm._table import TaskEntry
 
-_THIS_PROCESS = os.urandom(8).hex()  # in a container, the next has the same id
+_THIS_PROCESS = os.urandom(8).hex()  # a restarted container can have the same pid
 _KILL_TIMEOUT = 2.0  # seconds for killed processes to go
 
 
 def this_process() -> list[Any]:
-    """For `TaskEntry.stuck_in`."""
+    """This process's identity, as `TaskEntry.stuck_in` stores it."""
     return [socket.gethostname(), os.getpid(), _THIS_PROCESS]
 
 
 async def end_survivors(ctx: Context[Any], orphans: Iterable[TaskEntry]) -> set[TaskEntry]:
-    """Kill what their dead swarms left on this machine. Returns those that may still be running."""
+    """Kill the processes that the orphans' dead swarms left on this machine.
+
+    Returns the orphans that may still be running.
+    """
     orphans, surviving_marks = list(orphans), set()
     for mark in {entry.mark for entry in orphans if entry.mark}:
         if _marks.is_alive(mark) is False:
@@ -32,7 +35,7 @@ async def end_survivors(ctx: Context[Any], orphans: Iterable[TaskEntry]) -> set[
 
 
 def _is_stuck(entry: TaskEntry) -> bool:
-    """A thread that would not stop ends only with its process."""
+    """Whether the task has a stuck thread in a process that may still be alive."""
     if entry.stuck_in is None:
         return False
     computer, pid, process = entry.stuck_in

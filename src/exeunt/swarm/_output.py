@@ -1,4 +1,4 @@
-"""A run's output on its way to the coordinator, of which only so much is ever under way."""
+"""Sends a run's output to the coordinator, with flow control."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from threading import RLock
 
 from exeunt.swarm._task import Tail
 
-# In characters. Each message counts for some besides its text.
+# In characters. Each message costs `_PER_MESSAGE` on top of its text.
 _WINDOW, _MOST, _PER_MESSAGE = 2**20, 2**22, 500
 _TRICKLE = 0.2  # seconds
 
 
 class Output:
-    """Sends each text at once while the coordinator keeps up. Beyond that it holds back the tail,
-    which is all that a task would keep. It never blocks, and is safe on any thread.
+    """A window on unacknowledged output. `add` never blocks, and is safe on any thread.
 
-    An agent that never awaits cannot hear that the coordinator has caught up. So what is held back
-    also goes out a few times a second, until `_MOST` is under way.
+    Each text is sent at once until `_WINDOW` is unacknowledged. Then it asks for an
+    acknowledgement, and meanwhile holds back only the tail, which is all that a task would keep.
+
+    An agent that never awaits cannot receive the acknowledgement. So what is held back also goes
+    out a few times a second, until `_MOST` is unacknowledged.
 
     Args:
         send: Takes a text, and whether the coordinator is to answer it with `acknowledge`.
@@ -63,12 +65,12 @@ class Output:
         self._room.set()
 
     def drain(self) -> None:
-        """The member has ended, so no answer will come. Its last words get one more window."""
+        """Stop waiting, and allow one more window. The member has ended, so no answer will come."""
         self._draining = True
         self.acknowledge()
 
     async def wait_for_room(self) -> None:
-        """For a producer that can be made to wait."""
+        """Wait until no acknowledgement is due. It is for a producer that can be slowed down."""
         while self._awaited and not self._draining:
             self._room.clear()
             await self._room.wait()

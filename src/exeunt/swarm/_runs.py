@@ -1,4 +1,4 @@
-"""Launches members, stops them, and decides what a run's end makes of its task."""
+"""Launches and stops members, and updates each task when its run ends."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _AFTER_A_STORE_ERROR = 1.0
 
 
 class Runs:
-    """A task has at most one run, and loses it only when that run's member has settled."""
+    """The coordinator's live runs. It is used only on the coordinator's loop, but for `_halt_soon`.
+
+    A task has at most one run, and loses it only when that run's member has settled.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Runs:
         self.table, self.task_store = table, task_store
         self.waiters = Waiters(ctx, table)
         self.live: dict[TaskEntry, Run] = {}
-        self.members: dict[Ref[Any], Run] = {}  # until their exits are heard of
+        self.members: dict[Ref[Any], Run] = {}  # until their exit signals arrive
         self.settled: Callable[[TaskEntry, Run], Awaitable[None]] = self.conclude
         self.changed: Callable[[], object] = tuple
         self._refilling: set[str] = set()
@@ -74,6 +77,7 @@ class Runs:
         self.ctx.start_job(self._spawn(spec), partial(self._launched, entry, run))
 
     async def fill(self, team: str) -> None:
+        """Launch a team's queued tasks while it has free slots."""
         while not self.closing and (entry := self.table.next_in_line(team)):
             try:
                 await self.task_store.write((entry, self.as_running(entry)))
@@ -85,7 +89,7 @@ class Runs:
             self.place(entry)
 
     def stop(self, entry: TaskEntry, why: Literal["handoff", "cancel", "close"]) -> None:
-        """A member that is still being launched is stopped before it begins."""
+        """Ask a task's member to stop. One that is still being launched stops before it begins."""
         run = entry.run
         assert run is not None
         if run.stop_for != "cancel":
@@ -99,15 +103,21 @@ class Runs:
             self._loop.call_soon_threadsafe(self._halt, entry, context=self._context.copy())
 
     def _halt(self, only: TaskEntry | None) -> None:
-        """Outside any turn. The task is left to the turn that follows, so that a result which is
-        in the backlog still counts."""
+        """Stop one task's member, or with `None` every member, outside any turn.
+
+        The task itself is left to the turn that follows, so that a result which is already in the
+        coordinator's mailbox still counts.
+        """
         for entry in list(self.live) if only is None else [only]:
             if (run := entry.run) is not None:
                 run.halted_for = why = run.halted_for or ("close" if only is None else "cancel")
                 self._stop_member(entry, run, why)
 
     def _stop_member(self, entry: TaskEntry, run: Run, why: str) -> None:
-        """The kill is no turn, since one may be waiting for the store."""
+        """Stop a member, and kill it after its timeout.
+
+        The kill is a plain timer of the loop, since a turn may be waiting for the store.
+        """
         if run.member is not None and run.kill is None:
             run.member.stop(Shutdown(why))
             timeout = self.agents[entry.agent].shutdown_timeout
@@ -116,6 +126,7 @@ class Runs:
             run.readers.pop().reply(None)
 
     async def conclude(self, entry: TaskEntry, run: Run) -> None:
+        """Finish, retry or set aside a task whose run has ended without a handoff."""
         outcome = run.outcome
         if outcome is None and run.stop_for == "close" and self.task_store.is_persistent:
             entry.status, entry.lingers, entry.mark = "pending", 0, None  # for a later swarm
@@ -197,6 +208,6 @@ class Runs:
 
 
 def _kill(member: Ref[Any]) -> None:
-    """One that is dead already is releasing, which the runtime keeps to its own deadlines."""
+    """Kill a living member. A dead one is releasing, under the runtime's own deadlines."""
     if member.is_alive:
         member.kill()

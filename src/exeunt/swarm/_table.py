@@ -1,4 +1,4 @@
-"""Which tasks there are, and which have a slot or a place in line. It does no I/O."""
+"""The swarm's tasks and teams in memory, with each team's slots and queue. It does no I/O."""
 
 from __future__ import annotations
 
@@ -20,23 +20,23 @@ _READ = [one.name for one in fields(Task)]
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """One launch, from before its member exists until that has settled."""
+    """One launch of a task, from before its member exists until that member has settled."""
 
     member: Ref[Any] | None = None
     outcome: Outcome | None = None
-    stop_for: Literal["handoff", "cancel", "close"] | None = None
-    was_asked: bool = False  # to stop, before it had its outcome
+    stop_for: Literal["handoff", "cancel", "close"] | None = None  # why it is being stopped
+    was_asked: bool = False  # it had been asked to stop when its outcome came
     begun: bool = False
-    halted_for: Literal["cancel", "close"] | None = None  # ahead of the turn that sets `stop_for`
+    halted_for: Literal["cancel", "close"] | None = None  # set by `halt`, ahead of `stop_for`
     kill: asyncio.TimerHandle | None = None
     stuck: bool = False
     readers: list[Deferred[str | None]] = field(default_factory=list)  # of its inbox
-    on_exit: Deferred[None] | None = None  # its own request for a handoff
+    on_exit: Deferred[None] | None = None  # its own call of `handoff`, answered at its exit
 
 
 @dataclass(slots=True, eq=False)
 class HandoffClaim:
-    """A handoff under way. Its successor is on no board, so dropping this frees all."""
+    """A handoff under way. Its successor is not in the table yet, so dropping this aborts it."""
 
     successor: TaskEntry
     answer: Deferred[Task] | None
@@ -46,7 +46,7 @@ class HandoffClaim:
 
 @dataclass(slots=True, eq=False)
 class TaskEntry:
-    """A task, with all that the swarm keeps for it."""
+    """The swarm's mutable record of one task. `_items` stores its fields by name."""
 
     id: str
     team: str
@@ -95,12 +95,19 @@ class Team:
 
 
 class TaskTable:
+    """Every task and team that the swarm knows.
+
+    Once it is loaded, only the coordinator changes it. `Swarm` also reads it directly, to answer a
+    call whose timeout passes while the coordinator is busy, and uses `is_closing` and `halt` to act
+    ahead of the coordinator's mailbox.
+    """
+
     def __init__(self, limits: Limits) -> None:
         self.entries: dict[str, TaskEntry] = {}
         self.teams: dict[str, Team] = {}
         self.orphans: dict[str, TaskEntry] = {}  # unfinished, and from an earlier swarm
-        self.is_closing = False  # set ahead of the coordinator's backlog, which then adds nothing
-        # Stops a task's member, or with `None` every one, ahead of that backlog too.
+        self.is_closing = False  # once set, calls that are still in the mailbox add no work
+        # Stops a task's member, or with `None` every member, without waiting for a turn.
         self.halt: Callable[[TaskEntry | None], object] = lambda entry: None
         self._limits = limits
         self._finished: deque[TaskEntry] = deque()
@@ -117,6 +124,7 @@ class TaskTable:
         return [entry.read() for entry in list(team.entries.values())] if team else []
 
     def new_entry(self, team: str, agent: str, text: str, seat: int | None = None) -> TaskEntry:
+        """Make an entry, which is not in the table until `add`."""
         self._number += 1
         return TaskEntry(
             secrets.token_hex(8), team, agent, text, self._number, seat or self._number
@@ -165,7 +173,7 @@ class TaskTable:
         return next(iter(team.queue.values()), None) if team and self.has_slot(name) else None
 
     def retire(self, entry: TaskEntry) -> TaskEntry | None:
-        """It has become final. Returns the oldest finished task, if that is now forgotten."""
+        """Note that a task is final. Returns the oldest finished task, if that is now forgotten."""
         team = self.teams[entry.team]
         team.unfinished -= 1
         self._busy_teams -= not team.unfinished

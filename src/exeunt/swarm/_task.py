@@ -77,7 +77,7 @@ class Limits:
 
 
 class Tail:
-    """The end of some output. It keeps one character more than it shows, to know of a cut."""
+    """The last `LONGEST_OUTPUT` characters of some output, and one more to show that it was cut."""
 
     __slots__ = ("_chunks", "_size")
 
@@ -97,7 +97,7 @@ class Tail:
         return self._size > LONGEST_OUTPUT
 
     def kept(self) -> str:
-        """A `Tail` that is given this is as this one."""
+        """The text with that extra character, so that `Tail(tail.kept())` is a faithful copy."""
         return "".join(self._chunks or ())[-LONGEST_OUTPUT - 1 :]
 
     def __str__(self) -> str:

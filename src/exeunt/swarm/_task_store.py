@@ -1,4 +1,4 @@
-"""Keeps the board in a store, with one item for each task."""
+"""Persists the task table in a store, with one item for each task."""
 
 from __future__ import annotations
 
@@ -24,21 +24,24 @@ log = logging.getLogger("exeunt")
 
 _NAME = "exeunt.swarm"
 _LARGEST_RESULT = 4 * 2**20
-# What the runtime promises for a process, and for Ray, after its host is gone; and a margin.
+# Seconds in which the runtime ends a process, or a Ray worker, whose host is gone; with a margin.
 _PROCESSES_END, _RAY_ENDS = 2.5, 10.0
 _RETRY_EVERY = 1.0
-_SLOW = 1.0  # seconds; the turns that queued behind so slow a failure share it
+_SLOW = 1.0  # seconds; a write that took longer to fail also fails the turns queued behind it
 
 
 class TaskStore:
-    """With no store, it keeps nothing.
+    """Writes tasks to the swarm's stream, and retries what fails. With no store, it keeps nothing.
+
+    `_lock` allows one write at a time. Each write also stores the tasks in `_dirty`.
 
     Args:
-        remote: The store can lose sight of a swarm that still lives, and give its tasks away.
+        remote: The store is a server, which can lose sight of a living swarm and give its tasks
+            away.
 
     Attributes:
         on_lost: Is called if the swarm's claim is lost, after which nothing more is written.
-        after_backlog: Calls a function once the turns that are waiting now have run.
+        after_backlog: Calls a function once the coordinator's waiting turns have run.
     """
 
     def __init__(self, table: TaskTable, store: Store | None = None, remote: bool = False) -> None:
@@ -50,8 +53,8 @@ class TaskStore:
         self._stream = None if store is None else store.stream(_NAME, _NAME, self._claim_lost)
         self._remote = remote
         self._lock = asyncio.Lock()
-        self._dirty: set[str] = set()  # the store may not have what the board has for these
-        self._being_written: set[str] = set()  # those that the running write is making good
+        self._dirty: set[str] = set()  # ids of tasks whose stored form may be out of date
+        self._being_written: set[str] = set()  # dirty ids that the running write includes
         self._claimed = False
         self._failure: StoreError | None = None  # of the last write
         self._fails_fast = False
@@ -79,7 +82,7 @@ class TaskStore:
                 setattr(entry, name, value)
 
     async def write_or_defer(self, *entries: TaskEntry | None) -> None:
-        """Store what has happened in any case. If that fails, it goes with a later write."""
+        """Store changes already made in memory. On failure, leave them to a later write."""
         if self._stream is not None:
             self._dirty.update(entry.id for entry in entries if entry)
             try:
@@ -91,7 +94,7 @@ class TaskStore:
         return entry.id not in self._dirty and entry.id not in self._being_written
 
     def read_cancelled(self, entry: TaskEntry) -> Task:
-        """The answer to a cancel, which is acknowledged only once it is stored."""
+        """The answer to a cancel. Raises `SwarmError` if the cancel is not stored yet."""
         is_noted = entry.is_final or entry.is_cancelled
         if self.is_persistent and not (is_noted and self.is_stored(entry)):
             raise SwarmError(
@@ -102,7 +105,7 @@ class TaskStore:
         return entry.read()
 
     async def retry_for_ever(self) -> None:
-        """Make good the writes that failed."""
+        """Each second, try again to store the tasks whose writes have failed."""
         while True:
             await asyncio.sleep(_RETRY_EVERY)
             if self._dirty:
@@ -110,7 +113,11 @@ class TaskStore:
                     await self._write({})
 
     async def close(self) -> None:
-        """The coordinator has ended. No later swarm may adopt a task whose member will not."""
+        """Wait for the members to settle, and make a last write. The coordinator has ended.
+
+        A task whose member is stuck is stored with this process's identity, so that no later swarm
+        adopts it while the process lives.
+        """
         for entry in [entry for entry in self._table.entries.values() if entry.run]:
             run = entry.run or Run()
             try:
@@ -130,14 +137,14 @@ class TaskStore:
                 log.error(text, sorted(self._dirty), error)
 
     def launch_changes(self, agent: Agent | Command) -> dict[str, Any]:
-        """What a later swarm needs, to be sure that a run which begins now has ended."""
+        """The fields by which a later swarm can tell when a run that begins now must have ended."""
         local = isinstance(agent.placement, OnThread | OnProcess | None)
         lease = LONGEST_WAIT + agent.shutdown_timeout if self._remote else 0
         lingers = lease + (_PROCESSES_END if local else _RAY_ENDS)
         return {"lingers": lingers, "mark": _marks.own_mark()}
 
     def check(self, value: object, what: str) -> None:
-        """Refuse what the swarm's own limits admit, but the store's does not."""
+        """Raise `SwarmError` for a value that is within the swarm's limits, but not the store's."""
         if self.is_persistent:
             try:
                 encode(value, what)
@@ -145,6 +152,7 @@ class TaskStore:
                 raise SwarmError(str(error)) from None
 
     def storable(self, outcome: Outcome) -> Outcome:
+        """The outcome as it would be read back, or a failure if its result cannot be stored."""
         if self._stream is None:
             return outcome
         try:
@@ -155,7 +163,7 @@ class TaskStore:
         return outcome._replace(result=json.loads(text))
 
     def _claim_lost(self, error: StoreError) -> None:
-        """The next swarm waits for the members by itself, as `launch_changes` has told it to."""
+        """Report the loss once. The next swarm waits out the members: see `launch_changes`."""
         if self.loss is None:
             self.loss = error
             self.on_lost()
@@ -179,14 +187,17 @@ class TaskStore:
             self._failure = None
 
     def _try_again(self) -> None:
-        """While closing, members that end one by one would each wait. `close` tries for all."""
+        """Stop failing fast, unless the swarm is closing.
+
+        Members then end one by one, and each would wait for the store. `close` tries once for all.
+        """
         self._fails_fast = self._fails_fast and self._table.is_closing
 
     async def _claim_and_write(self, items: dict[str, Any]) -> None:
         assert self._stream is not None
         if not self._claimed and self.loss is None:
             await self._stream.claim()
-        if self.loss is not None:  # another swarm may have changed what this board shows
+        if self.loss is not None:  # another swarm may have changed what this table shows
             raise StoreError(str(self.loss))
         entries, dirty = self._table.entries, set(self._dirty)
         put = {id: to_item(entries[id], {}) for id in dirty if id in entries} | items

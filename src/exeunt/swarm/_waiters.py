@@ -1,4 +1,4 @@
-"""Those who wait for a task, or for a whole team, to be finished."""
+"""The calls that are waiting for a task, or a whole team, to finish."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Waiters:
-    """At its timeout, or when the swarm closes, a waiter gets things as they are."""
+    """Answers each call once its tasks are final, or as they are at its timeout or at closing."""
 
     def __init__(self, ctx: Context[Any], table: TaskTable) -> None:
         self._ctx = ctx

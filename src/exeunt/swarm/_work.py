@@ -13,7 +13,7 @@ from exeunt.swarm._task import Outcome, check_seconds
 
 
 class CoordinatorProtocol(Protocol):
-    """The coordinator, as a member sees it."""
+    """The coordinator's handlers that a member calls."""
 
     def emitted(self, id: str, attempt: int, text: str, answer: bool) -> None: ...
     def finished(self, id: str, attempt: int, outcome: Outcome) -> None: ...
@@ -54,7 +54,7 @@ class Inbox:
             return self._taken, self._coordinator.ask(CoordinatorProtocol.peek, *self._run, wait)
 
     def _take(self, number: int) -> bool:
-        """Only now does it leave the inbox, unless another reader has been quicker."""
+        """Remove the message that was peeked. Returns `False` if another reader took it first."""
         with self._lock:
             if first := number == self._taken:
                 self._taken += 1
@@ -64,6 +64,8 @@ class Inbox:
 
 @dataclass(eq=False)
 class _InboxRead:
+    """One `inbox.get()`. It peeks and then takes, so that a cancelled read loses no message."""
+
     inbox: Inbox
     wait: bool
 
