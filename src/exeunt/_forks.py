@@ -33,8 +33,8 @@ class _Ours:
 def let_go_in_forks(holder: T, let_go: Callable[[T], object]) -> None:
     """Call `let_go(holder)` in each fork, for as long as `holder` exists.
 
-    It must close the fork's copies without touching what they refer to, which is the parent's.
-    A fork of that fork calls it again.
+    It must close the fork's copies of descriptors without acting on the sockets or locks behind
+    them, which the parent still uses. A fork of that fork calls it again.
     """
     _held[holder] = let_go
 
@@ -67,7 +67,10 @@ def _restore(handlers: dict[int, Any]) -> None:
 
 
 def _before_fork() -> None:
-    """Hold back our signals. One that reached the fork before its handlers did would be lost."""
+    """Block the signals that we handle, until the fork has restored its handlers.
+
+    One that reached the fork sooner would be lost.
+    """
     numbers = {number for handlers in _replaced for number in handlers}
     _forking.blocked = numbers and numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 

@@ -1,4 +1,4 @@
-"""What every actor that hosts a chart does for it: timers, services, and those who wait on it."""
+"""Runs a chart's timers and services in an actor. `ChartActor` and `Durable` share it."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from typing import Any, Literal
 from exeunt import Context, Deferred, Job, Timer
 from exeunt.charts import Instance, Invocation, Scope
 
-EndMethod = Literal["elapse", "resolve", "reject"]  # the instance's methods
+EndMethod = Literal["elapse", "resolve", "reject"]  # the `Instance` method that reports the end
 
 _LONGEST_MESSAGE = 10_000
 
 
 class ActivityRunner:
-    """Keeps running just the timers and services that an instance has now.
+    """Keeps an actor's timers and jobs in step with an instance, and answers `wait_for` calls.
 
     Args:
-        ended: Is run as a turn, with how one has ended, its token and its value.
+        ended: Runs as a turn when a timer or a service ends, with the name of the instance's method
+            to call, the token and the value.
         caller: Calls a service with its step, in place of `call`.
     """
 
@@ -36,6 +37,10 @@ class ActivityRunner:
         self._watchers: dict[Deferred[bool], str | None] = {}
 
     def reconcile(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
+        """Cancel what the instance no longer has, start what is new, and answer the watchers.
+
+        `seconds_left` gives, by token, the time left for timers that began before a recovery.
+        """
         running, timers, calls = self._running, instance.timers, instance.invocations
         if running:
             wanted = {timer.token for timer in timers} | {call.token for call in calls}
@@ -57,7 +62,7 @@ class ActivityRunner:
         self._running = {}
 
     def pause(self) -> None:
-        """Stop all. The next `reconcile` starts them again, but for services that have returned."""
+        """Stop everything. `reconcile` starts it again, except for services that have returned."""
         for token, activity in list(self._running.items()):
             if activity is not None:
                 del self._running[token]
@@ -88,7 +93,7 @@ class ActivityRunner:
         return self._ctx.start_job(self._serve(invocation), then)
 
     async def _serve(self, invocation: Invocation) -> Any:
-        """A thread cannot be cancelled, but can see that its scope has been."""
+        """Call a service. If that is cut short, cancel its scope, which a thread can see."""
         step = invocation.step
         try:
             return await self._call(invocation.service, step)

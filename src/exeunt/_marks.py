@@ -1,4 +1,4 @@
-"""Names a process for good, and finds what it has started once nothing else can.
+"""Identifies a process even after its pid is reused, and finds the descendants that it left.
 
 A *mark* names one process of one boot of one machine. Each command that Exeunt starts gets its
 starter's mark, with a number, in the variable `EXEUNT_MARKS`, and its descendants inherit that.
@@ -65,6 +65,7 @@ def end_marked(mark: str, patience: float) -> list[int]:
 
 
 def _bearers(mark: bytes) -> list[int]:
+    """The pids of other processes whose environment has this mark, or one made from it."""
     found = []
     for entry in os.listdir("/proc") if os.path.isdir("/proc") else ():
         if entry.isdigit() and int(entry) != os.getpid():
@@ -86,7 +87,7 @@ def _mark_of(pid: int) -> str:
 
 @cache
 def _place() -> str | None:
-    """Process ids mean the same to all processes for which this is the same."""
+    """An id for this boot and pid namespace, within which pids compare. `None` if unknown."""
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return None  # /proc is that of another namespace
@@ -97,7 +98,7 @@ def _place() -> str | None:
 
 
 def _birth(pid: int) -> str | None:
-    """When it started, which tells it from a later process with its id. `None` for a zombie."""
+    """A process's start time, which tells it from a later one with its pid. `None` for a zombie."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].decode().split()
     if not fields:

@@ -96,7 +96,10 @@ class ChartActor(Actor):
 
     @raises(TypeError)
     def snapshot(self) -> dict[str, Any]:
-        """Has its `states`, `context` and `status`. Restored from it, children start afresh."""
+        """The instance's snapshot, with `states`, `context` and `status`.
+
+        An actor that is restored from it starts its children afresh.
+        """
         return self._instance.snapshot()
 
     @raises(ChartError)
@@ -107,7 +110,10 @@ class ChartActor(Actor):
     async def from_child(
         self, child: Ref[Any], letter: SendParent | tuple[EndMethod, Any], scope: Scope
     ) -> None:
-        """For its own children. One whose state has been left is not heard."""
+        """Take an event or a result from a child actor. It is ignored if its state has been left.
+
+        Only the actor's own children call this.
+        """
         if token := self._token_of(child):
             if isinstance(letter, SendParent):
                 result = self._instance.fire(letter.event, letter.payload, scope=scope)
@@ -150,7 +156,10 @@ class ChartActor(Actor):
             self.ctx.stop(Failure(self._instance.output))
 
     async def _reconcile_children(self, sends: dict[str, list[SendTo]], scope: Scope) -> None:
-        """A child that is left gets its last mail, and has settled before any other starts."""
+        """Stop and start child actors to match the instance, and send them their events.
+
+        A child whose state was left gets its last events, and has settled before any other starts.
+        """
         wanted = {i.token: i for i in self._instance.invocations if i.machine is not None}
         for token in [token for token in self._children if token not in wanted]:
             self._stopped_children.add(child := self._children.pop(token))

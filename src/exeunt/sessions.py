@@ -40,7 +40,7 @@ class SessionEnded(Event):
 
 
 class NoSession(LookupError):
-    """The id is of a session that has ended, of none, or of another owner's."""
+    """The id is unknown, or its session has ended or belongs to another owner."""
 
     def __init__(self, message: str = "There is no such session. It may have expired.") -> None:
         super().__init__(message)
@@ -141,7 +141,7 @@ class Sessions(Generic[A]):
         for ref in list(self._unreported):
             self._report(ref, ref.exit_reason or Killed())  # its thread may be stuck
         self._unsubscribe()
-        await asyncio.sleep(0)  # in which subscribers hear of the last
+        await asyncio.sleep(0)  # so that subscribers get the last events
 
     def __len__(self) -> int:
         return len(self._open)
@@ -178,7 +178,10 @@ class Sessions(Generic[A]):
         return session
 
     def _expire_if_idle(self, session: _Session) -> None:
-        """A use only notes the time. The one timer finds out whether it has come too soon."""
+        """End the session if it has been idle for too long, or else set its timer again.
+
+        A use only notes the time, and never resets the timer.
+        """
         if self._idle is not None:
             now = self._loop.time()
             due = (now if session.uses else session.last_used) + self._idle
@@ -206,7 +209,10 @@ class Sessions(Generic[A]):
             self._report(event.ref, event.reason)
 
     def _report(self, ref: Ref[A], reason: ExitReason) -> None:
-        """On the system's loop, or on ours. Whoever takes the entry reports it."""
+        """Emit `SessionEnded`, once. It runs on the system's loop or on the one that entered this.
+
+        Whichever call takes the session out of `_unreported` emits the event.
+        """
         if (session := self._unreported.pop(ref, None)) is not None:
             self._system.emit(SessionEnded(session.id, reason))
             if session.id in self._open:

@@ -1,4 +1,4 @@
-"""Knows which of an instance's services and effects are still running, on the loop or a thread."""
+"""Tracks an instance's running services and effects, so that its claim can outlast them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from exeunt._hosting import call
 
 
 class CallTracker:
-    """A call counts until it has unwound, and until its thread has returned, cancelled or not."""
+    """Calls users' functions, and knows which are still running.
+
+    A cancelled call still counts until it has unwound and its thread, if any, has returned.
+    """
 
     def __init__(self, ctx: Context[Any]) -> None:
         self._ctx = ctx
@@ -27,7 +30,10 @@ class CallTracker:
             self._ended(unwound)
 
     def drain(self) -> asyncio.Future[None] | None:
-        """Done once no call is running, and until then none begins. `None` if none is running."""
+        """A future that is done once no call is running, or `None` if none is running now.
+
+        No new call begins until it is done.
+        """
         if not self._running:
             return None
         if self._drained is None or self._drained.done():

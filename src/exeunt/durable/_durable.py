@@ -22,12 +22,12 @@ C = TypeVar("C")
 
 @final
 class Durable(Generic[C]):
-    """`async with Durable(system, machine, "sqlite:///state.db") as durable`.
+    """Keeps a machine's instances in a store: `async with Durable(system, machine, url)`.
 
     Args:
         on_effect: Called as `(effect, key)`, at least once for each effect and with the same key
             each time. Without it, effects stay in the outbox.
-        checkpoint_every: So many steps, less one, is the most that a recovery replays.
+        checkpoint_every: Steps between checkpoints. A recovery replays fewer steps than this.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Durable(Generic[C]):
         return self._open(id, partial(machine.start, input, scope=scope), scope, take_over)
 
     async def ids(self) -> list[str]:
-        """Those of this machine's stored instances. Only an open one's timers and effects run."""
+        """The ids of this machine's stored instances. Only an open one's timers and effects run."""
         return await self._setup.store.names(self._setup.kind)
 
     async def _open(

@@ -68,7 +68,7 @@ class Handle(Generic[C]):
         return self._owner.ask(Owner.fire, input, check_scope(scope), id)
 
     def wait_for(self, state: str | None = None) -> Reply[bool]:
-        """Done once `state` is active, or the machine is done; `False` if it ends otherwise."""
+        """Wait until `state` is active, or the machine is done. `False` if it ends otherwise."""
         refuse_reentry(self._key)
         return self._owner.ask(Owner.wait_for, state)
 

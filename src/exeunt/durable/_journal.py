@@ -6,7 +6,7 @@ wall clock; `"began": {token: identity}`, for what that step started; and any `"
 A checkpoint is a snapshot. An item is an effect still to be carried out: `[step, index, effect]`.
 
 The step of a timer or a service cannot be replayed once that has left the machine. So it has a
-*passing* checkpoint, which the next such step deletes: the cost in space is one for each opening.
+*temporary* checkpoint, which the next such step deletes. At most one is left for each opening.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from exeunt.store._values import (
 )
 
 Input = list[Any]
-# A step's write, with the instance, the number, the timers and the items that it makes true.
+# A step's write, and what `commit` applies after it: instance, step, timers' times, outbox items.
 Pending = tuple[asyncio.Future[None], Instance[Any], int, dict[str, float], dict[str, Any]]
 
 _canonical = json.JSONEncoder(allow_nan=False, sort_keys=True, separators=(",", ":")).encode
@@ -44,9 +44,16 @@ class RecoveryError(Exception):
 
 
 class Journal:
-    """`instance` is what is on disk, and `tip` what will be once the writes under way are done.
+    """Takes an instance's steps, writes them to its stream, and recovers them.
 
-    A step need not wait for the one before it: if that write fails, the store refuses this one.
+    Only its `Owner` and that actor's outbox change it. A `Handle` reads `instance` and `step`.
+    Writes are pipelined: a step need not wait for the one before it, since if that write fails the
+    store refuses this one too.
+
+    Attributes:
+        instance: The instance as of the last step that is on disk. `step` and `due` go with it.
+        tip: The instance as it will be once the writes under way are done.
+        due: Each timer's wall-clock time, by its token.
     """
 
     instance: Instance[Any]
@@ -59,16 +66,14 @@ class Journal:
         self._tip_due = self.due
         self._tip_tokens: Collection[str] = ()  # of its timers and invokes
         self._is_outdated = False  # the records are another machine's, so a checkpoint is next
-        self._temporary_checkpoint: int | None = (
-            None  # the step of a checkpoint that need not be kept
-        )
+        self._temporary_checkpoint: int | None = None  # its step; the next checkpoint deletes it
         self.outbox: dict[str, Any] = {}  # by the items' keys, in order
         self._id = id
         self._machine = machine
         self._every = every
 
     async def recover(self, scope: Scope) -> bool:
-        """Returns whether there was anything."""
+        """Load the instance and its outbox from the stream. Returns whether anything was stored."""
         checkpoint, records = await self.stream.read()
         if records:
             items = await self.stream.items()
@@ -89,6 +94,7 @@ class Journal:
         return self._write(instance, ["start"], instance.initial_effects, None)
 
     def take(self, input: Input, scope: Scope, key: str | None) -> tuple[Result, Pending]:
+        """Take a step on a copy of `tip`, and begin its write. `commit` must follow the write."""
         instance, (method, name, value) = self.tip.__copy__(), input
         if type(value) not in _SCALARS:  # a callback may change it, and the record must not
             value = json.loads(json.dumps(value))
@@ -96,13 +102,16 @@ class Journal:
         return result, self._write(instance, input, result.effects, key)
 
     def commit(self, pending: Pending) -> None:
-        """Its write is done."""
+        """Make a step visible, and its effects due, now that its write is done."""
         _, self.instance, self.step, self.due, items = pending
         for name, item in items.items():
             self.outbox[name] = item[2]
 
     async def checkpoint(self) -> None:
-        """It has its own times, since a record of 0.1 may know its timers by other tokens."""
+        """Store a permanent checkpoint of `tip`.
+
+        It includes the timers' times, since a record of Exeunt 0.1 may have other tokens for them.
+        """
         if self._temporary_checkpoint == self._tip_step:
             self._temporary_checkpoint = None
         checkpoint = CheckedDict(self.tip.snapshot(), due=self._tip_due)
@@ -182,7 +191,11 @@ class Journal:
 
 
 def _storable_snapshot(instance: Instance[Any]) -> dict[str, Any]:
-    """The context is checked first, since a snapshot copies it. Plain JSON needs no second look."""
+    """Take a snapshot, or raise `Unstorable` if it would not be read back the same.
+
+    The context's size is checked first, since a snapshot copies it. A context of plain JSON is
+    checked only once.
+    """
     if not (is_plain := _is_plain(instance.context)):
         check_bounds(instance.context, "The context")
     try:

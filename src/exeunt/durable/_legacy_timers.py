@@ -1,8 +1,9 @@
-"""Pairs the timers that Exeunt 0.1 stored with those that a replay starts.
+"""Matches the timers that Exeunt 0.1 stored to those that a replay starts.
 
-Its records have just tokens and times, and a token is a serial number, which a change of machine
-gives to another timer. But the timers of one step all began at once, so each possible start is a
-*reading*, which explains the timers whose lengths lead from it to a stored time.
+Its records have only tokens and due times. A token is a serial number, which may go to another
+timer once the machine is edited. But all the timers of one step began at the same moment. So this
+tries each possible start time, and pairs a timer with a stored time if the start plus its length
+gives that time.
 """
 
 from __future__ import annotations
@@ -55,7 +56,10 @@ def match_times(
 def _best_pairing(
     stored: Mapping[str, float], lengths: Mapping[str, float], latest: float
 ) -> dict[str, str]:
-    """Of the starts that explain the most timers, the last, so that none fires early."""
+    """Pair new tokens with stored ones, by the start time that pairs the most.
+
+    Of equally good start times it takes the latest, so that no timer fires early.
+    """
 
     def begun_at(start: float) -> dict[str, str]:
         left, pairs = dict(stored), {}

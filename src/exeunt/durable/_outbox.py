@@ -53,7 +53,7 @@ class Outbox:
         self._paused = True
 
     def idle(self) -> Deferred[None]:
-        """Answers once there is nothing to do, or nothing but to retry."""
+        """Answers once no effect is being carried out, or the current one is being retried."""
         self._waiters.append(answer := self._ctx.defer())
         if self._job is None or self._failing:
             self._tell_waiters()

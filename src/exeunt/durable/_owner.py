@@ -45,9 +45,13 @@ class Setup:
 
 
 class Owner(Actor):
-    """After an error of the store it cannot know what is on disk, and so recovers anew.
+    """Holds one instance's claim, takes its steps, and runs its timers, services and effects.
 
-    Its timers, services and effects run only while the store says that it has its claim.
+    Those run only while the store says that it has the claim. Two fields say whether it may take a
+    step:
+
+    - `_in_doubt`: after a `StoreError` it cannot know what is on disk, so it must recover first.
+    - `_fenced`: the reason why it has no claim. Every step is refused until the next `open`.
     """
 
     ask_timeout = None
@@ -64,7 +68,7 @@ class Owner(Actor):
         self._last_write: asyncio.Future[None] | None = None
         self._failing: set[str] = set()  # tokens whose steps the machine refuses
         self._kept = self._closing = self._ending = False
-        self._recovered = False  # and its timers have not been set since
+        self._recovered = False  # it has recovered, and has not set its timers since
         self._overdue: asyncio.Future[None] | None = None  # the last write of an overdue timer
         self._catching_up = False  # more overdue timers may follow that one
 
@@ -103,7 +107,7 @@ class Owner(Actor):
 
     @raises(*REFUSALS)
     def fire(self, input: Input, scope: Scope, key: str | None) -> Any:
-        """The usual turn is plain, and over before the write is."""
+        """Take a step. The usual turn is plain, and the answer comes later, after the write."""
         answer = self.ctx.defer()
         if key is not None or self._in_doubt or self._fenced or self._overdue_tokens():
             return self._check_and_fire(input, scope, key, answer)
@@ -126,7 +130,7 @@ class Owner(Actor):
         return self._activities.watch(self._journal.instance, state)
 
     async def keep(self) -> bool:
-        """An `open` is about to return. It must try again if this owner is on its way out."""
+        """Confirm an `open` that is about to return. `False` means: it is closing, so try again."""
         self._kept = True
         await self._resume()
         return not self._closing
@@ -153,7 +157,10 @@ class Owner(Actor):
             await asyncio.wait([self._last_write])
 
     def _release(self) -> Awaitable[object] | None:
-        """The claim is kept while a thread runs on. A slow store writes the release later."""
+        """Release the claim once every service and effect has returned, threads included.
+
+        The actor waits at most `_RELEASE_WAITS` for that. The release then goes on without it.
+        """
 
         async def release() -> None:
             if (drained := self._calls.drain()) is not None:
@@ -168,7 +175,10 @@ class Owner(Actor):
     async def _ended(
         self, how: EndMethod, token: str, value: Any, pause: float = FIRST_RETRY
     ) -> None:
-        """No caller can be told of a failure here, so the step is tried until its state is left."""
+        """Take the step of a timer or a service that has ended.
+
+        There is no caller to tell of a failure, so the step is retried until its state is left.
+        """
         self._failing.discard(token)
         if not self._awaits(token):
             await self._writes_done()  # the step that left its state may yet fail
@@ -217,7 +227,7 @@ class Owner(Actor):
         return sorted(tokens, key=due.__getitem__)
 
     async def _take_overdue(self) -> None:
-        """An event that comes after a deadline must find that it has passed.
+        """Take the steps of overdue timers, so that no later event is handled before them.
 
         The loop runs between the steps, but they are all in one turn, so no event comes between.
         """
@@ -241,6 +251,8 @@ class Owner(Actor):
     async def _check_and_fire(
         self, input: Input, scope: Scope, key: str | None, answer: Deferred[Result]
     ) -> Deferred[Result]:
+        """The slow path of `fire`: recover, refuse a duplicate, and take overdue timers first."""
+
         async def is_new() -> bool:
             return key is None or await self._stream.find(key) is None
 
@@ -300,7 +312,11 @@ class Owner(Actor):
             self._reconcile()
 
     def _reconcile(self) -> None:
-        """It waits for overdue timers, so that no service starts for a state that they leave."""
+        """Start and stop timers, services and effects to match what is on disk.
+
+        It does nothing until the steps of overdue timers are written, so that no service starts for
+        a state that they leave.
+        """
         if (
             self._stream.is_claimed
             and not (self._overdue or self._catching_up or self._ending)
@@ -331,7 +347,10 @@ class Owner(Actor):
             raise
 
     def _claim_lost(self, error: StoreError) -> Awaitable[None] | None:
-        """Waits for no turn, since one may be waiting on that very store."""
+        """Pause timers, services and effects, and return what the next owner must wait for.
+
+        It runs outside any turn, since a turn may be waiting for the store.
+        """
         self._activities.pause()
         self._outbox.pause()
         if self.ctx.ref.is_alive:

@@ -1,4 +1,4 @@
-"""Keeps a replay to the timers and invokes that were recorded, though the machine has changed.
+"""Limits a replay to the timers and invokes that were recorded, though the machine has changed.
 
 A replay starts whatever the machine has now, under new tokens. The records say what was really
 started, so the two are matched by the rules of `machine.restore`, and the rest is dropped.
@@ -21,7 +21,7 @@ _IDENTITY = ("state", "after", "invoke", "src", "input")
 
 
 def activities_of(snapshot: Mapping[str, Any], prefix: str = "") -> dict[str, Entry]:
-    """Its timers and invokes, and its children's, by their whole tokens."""
+    """A snapshot's running timers and invokes, its children's too, by their prefixed tokens."""
     activities = {}
     for activity in snapshot.get("running", ()):
         activities[token := prefix + activity["token"]] = activity
@@ -36,15 +36,15 @@ def identity(activity: Entry) -> dict[str, Any]:
 
 
 class RecordedActivities:
-    """What the records have running, as of the last one that it has followed.
+    """The timers and invokes that were running, as of the last record given to `advance`.
 
     Attributes:
-        due: The timers' times, by their tokens in an instance that has been aligned.
-        is_outdated: The records describe them otherwise than this machine does.
+        due: The timers' times, by their tokens in an instance that has been through `align`.
+        is_outdated: The records describe them differently than this machine does.
     """
 
     _activities: dict[str, Entry]
-    # By a child's prefix and a state: all that it began with, whether running or over.
+    # By a child's token prefix and a state: all that the state started, whether running or ended.
     _entries: dict[tuple[str, str], list[tuple[str, Entry]]]
 
     def __init__(self, checkpoint: Mapping[str, Any], record: Mapping[str, Any]) -> None:
@@ -55,7 +55,7 @@ class RecordedActivities:
         self._adopt(checkpoint)
 
     def prepare(self, instance: Instance[Any], record: Mapping[str, Any]) -> tuple[Any, str]:
-        """The instance to which this record's input is to be given, and that input's name."""
+        """Return the instance to replay this record on, and the event or token to give it."""
         method, name, _ = record["do"]
         if method != "fire" or _is_legacy(record):
             instance = self.align(instance)
@@ -64,7 +64,7 @@ class RecordedActivities:
         return instance, name
 
     def advance(self, instance: Instance[Any], record: Mapping[str, Any]) -> None:
-        """The instance has taken this record's step."""
+        """Move on to this record, whose step `instance` has just taken."""
         if _is_legacy(record):
             self._guess(instance, record["due"])
         else:
@@ -78,7 +78,7 @@ class RecordedActivities:
         self._record = record
 
     def align(self, instance: Instance[Any]) -> Instance[Any]:
-        """The instance with just what is recorded, under the recorded tokens."""
+        """The instance with only the recorded activities, under the recorded tokens."""
         if _names(activities_of(instance.snapshot())) == _names(self._activities):
             return instance
         self.is_outdated = True
@@ -90,7 +90,10 @@ class RecordedActivities:
         self._entries = _by_state(_all_of(snapshot, ""))
 
     def _guess(self, instance: Instance[Any], stored: Mapping[str, float]) -> None:
-        """Which invokes such a record had running cannot be told, so all are kept."""
+        """`advance` for a record of Exeunt 0.1, whose timers are matched by their times.
+
+        It does not say which invokes were running, so all are kept.
+        """
         self.is_outdated = True
         timers, earlier = instance.timers, self._record.get("due", {})
         found = {
@@ -132,13 +135,13 @@ class RecordedActivities:
         return configuration, context, extras._replace(activities=activities, serial=serial)
 
     def _entry(self, token: str, activity: Entry) -> Entry:
-        """As a snapshot has it: one that is over has no token."""
+        """An activity as a snapshot has it, where one that has ended has no token."""
         entry = {key: value for key, value in activity.items() if key != "token"}
         return entry | {"token": token.rpartition("/")[2]} if token in self._activities else entry
 
 
 def _is_legacy(record: Mapping[str, Any]) -> bool:
-    """Exeunt 0.1 wrote it, with something running."""
+    """Whether Exeunt 0.1 wrote this record, with something running."""
     return "due" in record and "began" not in record
 
 

@@ -1,4 +1,4 @@
-"""Knows whether the running code belongs to an instance's step, as its tasks and threads do."""
+"""Detects a call to an instance from inside its own step, which would deadlock."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ _STEP: ContextVar[ReentryGuard | None] = ContextVar("exeunt.step", default=None)
 
 
 class ReentryGuard:
-    """One step. Contexts that are copied within its `with` know of it, until it is over."""
+    """Marks code as part of one instance's step, until that step is over.
+
+    The mark is a context variable, so tasks and threads that copy the context in the `with` block
+    have it.
+    """
 
     __slots__ = ("_stays_open", "_token", "key")
 
@@ -28,7 +32,7 @@ class ReentryGuard:
             self.key = None
 
     def keep_open(self) -> None:
-        """The step goes on after the block, until it is on disk."""
+        """Keep the mark after the block, until `end` is called once the step is on disk."""
         self._stays_open = True
 
     def end(self) -> None:

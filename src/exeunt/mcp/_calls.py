@@ -1,4 +1,4 @@
-"""The requests that are being handled: each keeps its sessions busy, and is cut off with them."""
+"""Requests that are being handled. Each keeps its sessions alive, and is cancelled if one ends."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from exeunt.sessions import Sessions
 
 log = logging.getLogger("exeunt")
 
-# For a tool to clean up behind a shield. After it, one that blocks a thread is left behind.
+# Seconds for a cancelled tool to clean up behind a shield. One that blocks a thread is then left.
 CANCEL_GRACE = 2.0
-# For a shutdown to wait on a call that has been cut off. Only one that ignores that lasts so long.
+# Seconds that a shutdown waits for a call that ignores its cancellation.
 LONGEST_CANCEL_WAIT = 5.0
 
 
@@ -36,7 +36,7 @@ class Caller:
 
     @property
     def session_owner(self) -> object:
-        """An id of one kind is no use as the other."""
+        """Differs from `handle_owner`, so that a session's id cannot be used as a handle."""
         return "session", self.user
 
     @property
@@ -49,6 +49,8 @@ CALL: ContextVar[Call | None] = ContextVar("exeunt.call", default=None)
 
 
 class Call:
+    """One request, from the start of its handler to the end. Only `use` is safe off the loop."""
+
     __slots__ = ("_cancel_timer", "_cut", "_scope", "_task", "_uses", "caller", "sessions")
 
     def __init__(self, sessions: Sessions[Any], caller: Caller) -> None:
@@ -61,7 +63,11 @@ class Call:
         self._cancel_timer: asyncio.TimerHandle | None = None
 
     def use(self, id: str, owner: object) -> Ref[Any]:
-        """Safe on any thread. A task that outlives its call keeps nothing busy."""
+        """Keep a session from expiring until this call ends, and return its actor.
+
+        It is safe on any thread. Once the call is over, as for a task that outlives it, it keeps
+        nothing alive.
+        """
         use = self.sessions.use(id, owner, on_end=self.cut)
         ref = use.__enter__()
         if self._task is None or self._uses.setdefault(id, use) is not use:
@@ -73,13 +79,14 @@ class Call:
             use.__exit__(None, None, None)
 
     def cut(self, reason: ExitReason) -> None:
+        """Cancel the handler's scope now, and its task after `CANCEL_GRACE`."""
         if self._task is not None and self._cut is None:
             self._cut = explain(reason)
             self._scope.cancel()
             self._cancel_timer = self._task.get_loop().call_later(CANCEL_GRACE, self._cancel_task)
 
     async def run(self, handle: Callable[[Any], Awaitable[Any]], request: Any) -> Any:
-        """Whatever the handler raises, only this request fails."""
+        """Run the handler. Whatever it raises, only this request fails."""
         # Another host that the handler calls directly must not take this caller for its own.
         task, token, callers_token = self._task, CALL.set(self), CALLER.set(None)
         assert task is not None
@@ -110,7 +117,7 @@ class Call:
         raise MCPError(INTERNAL_ERROR, self._cut or "Internal server error")
 
     def _cancel_task(self) -> None:
-        """Unlike a cancel scope, this passes shields, as that round a blocking tool."""
+        """Unlike a cancel scope, this gets past shields, such as the one around a blocking tool."""
         assert self._task is not None
         self._cancel_timer = None
         self._task.cancel()
@@ -118,7 +125,10 @@ class Call:
 
 @contextmanager
 def guard_tasks() -> Iterator[None]:
-    """A `SystemExit` in any task ends asyncio's whole loop, so a tool's own tasks get a guard."""
+    """Install a task factory that turns `SystemExit` in a tool's own tasks into `RuntimeError`.
+
+    A `SystemExit` in any task would otherwise end asyncio's whole loop.
+    """
     loop = asyncio.get_running_loop()
     earlier: Any = loop.get_task_factory()
 
@@ -126,7 +136,7 @@ def guard_tasks() -> Iterator[None]:
     eager = getattr(asyncio, "eager_task_factory", None)
     if eager is not None and getattr(earlier, "__code__", None) is eager.__code__:
         # anyio's tasks must not start eagerly. It knows such a factory by its code, and calls the
-        # constructor in its closure instead, so ours has to be of the same make.
+        # constructor in its closure instead, so ours must be built the same way.
         construct = earlier.__closure__[0].cell_contents
 
         def guarded(coroutine: Any, *, loop: asyncio.AbstractEventLoop, **options: Any) -> Any:
@@ -163,7 +173,7 @@ async def _guarded(coroutine: Any) -> Any:
 
 
 def explain(reason: ExitReason) -> str:
-    """For the client, so without the text of an error."""
+    """Tell a client why its call was cut off, without revealing the text of any error."""
     if reason == Shutdown():
         return "The call was cut off, because the server is shutting down."
     how = {"closed": "was closed", "expired": "has expired"}.get(str(getattr(reason, "detail", "")))

@@ -1,4 +1,4 @@
-"""The protocol's side of one session: the SDK's transport, and its loop in a task of its own."""
+"""One HTTP session's protocol side: the SDK's transport, and the task that runs its server loop."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from exeunt import ExitReason, Shutdown
 from exeunt.mcp._calls import Caller, explain, log
 from exeunt.mcp._replay import SessionEventStore
 
-_REPLY_GRACE = 0.2  # seconds in which the calls that were cut off can say so themselves
+_REPLY_GRACE = 0.2  # seconds for calls that were cut off to send their own errors
 
 
 class Connection:
@@ -57,7 +57,10 @@ class Connection:
                 self._posts_done.set()
 
     def _why_cut(self) -> ExitReason | None:
-        """The SDK's streams also end by themselves, on a DELETE and when uvicorn is signalled."""
+        """The reason why this session's streams are ending, if they are.
+
+        The SDK also ends them by itself, on a DELETE and when uvicorn gets a signal.
+        """
         if self._reason is None and self.transport.is_terminated:
             return Shutdown("closed")
         return self._reason or (Shutdown() if AppStatus.should_exit else None)
@@ -83,7 +86,7 @@ class Connection:
 
 
 class _Exchange:
-    """One POST. If its stream of events is cut before the answer, an error takes that place."""
+    """Wraps one POST. If its event stream is cut off before the answer, it sends an error."""
 
     __slots__ = ("_body", "_last", "_receive", "_send", "_streaming", "_why_cut")
 

@@ -152,7 +152,7 @@ class Host(Generic[A]):
 
     @asynccontextmanager
     async def _lifespan(self, server: Any) -> AsyncIterator[Any]:
-        """Within the user's own, so that sessions can rely on what that provides to the end."""
+        """Run the sessions inside the user's lifespan, so that they can rely on it to their end."""
         if self._running is not None:
             raise RuntimeError("This host is being served already. Make a server for each.")
         try:

@@ -9,7 +9,11 @@ from mcp_types import JSONRPCMessage
 
 
 class SessionEventStore(EventStore):
-    """The SDK names a stream by its request's id alone, so one client could replay another's."""
+    """Prefixes stream ids with a secret, and replays only the streams that have it.
+
+    The SDK names a stream by its request's id alone, so one client could otherwise replay
+    another's.
+    """
 
     def __init__(self, shared: EventStore) -> None:
         self._shared = shared

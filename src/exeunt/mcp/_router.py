@@ -23,7 +23,7 @@ SESSION_HEADER = b"mcp-session-id"
 
 
 class Router:
-    """For the revisions that have sessions."""
+    """Routes the HTTP requests of the protocol revisions that have sessions."""
 
     def __init__(self, manager: Any, state: object, sessions: Sessions[Any]) -> None:
         self._manager = manager
@@ -74,7 +74,11 @@ class Router:
             await connection.transport.handle_request(scope, receive, send)
 
     async def _open(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
-        """The SDK answers first, but the client hears of it only once the session has started."""
+        """Handle a request with no session id, and start a session if the SDK accepts it.
+
+        The SDK's response is buffered, so that the client gets it only once the session has
+        started.
+        """
         id = str(caller.session)
         connection = Connection(self._manager, self._state, caller, self._context.copy())
         self._connections[id] = connection
@@ -101,7 +105,7 @@ class Router:
             await send(message)
 
     async def _open_unless_abandoned(self, caller: Caller, receive: Receive) -> bool:
-        """No one would have the id of a session whose client has given up waiting."""
+        """Open the session, unless the client disconnects first, since no one would have its id."""
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
@@ -118,7 +122,7 @@ class Router:
         return not opening.cancelled() and bool(opening.result())
 
     def _disconnected(self, caller: Caller, task: object) -> None:
-        """If the protocol's loop has failed, its session is still open, and of no more use."""
+        """Forget a connection, and close its session if a failed server loop has left that open."""
         del self._connections[id := str(caller.session)]
         with suppress(NoSession), self._sessions.use(id, caller.session_owner) as ref:
             ref.drain(Shutdown("closed"))

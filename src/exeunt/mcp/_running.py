@@ -61,7 +61,10 @@ class RunningHost:
         return asyncio.shield(self._closing)
 
     async def end(self) -> None:
-        """The lifespan is over. Unless that is a shutdown, the client on stdio has closed."""
+        """Shut down at the end of the lifespan.
+
+        If no shutdown has begun, the client on stdio has closed, so its session ends as closed.
+        """
         direct = self._direct
         if self._closing is None and direct and direct.done() and not direct.exception():
             with suppress(NoSession):
@@ -77,14 +80,17 @@ class RunningHost:
         await asyncio.gather(self.sessions.shutdown(), self.router.close())
 
     def _watch(self) -> None:
-        """uvicorn waits for every open request before it ends a lifespan, so that is too late."""
+        """Poll uvicorn's exit flag, and shut down once it is set.
+
+        The end of the lifespan would be too late, since uvicorn first waits for every open request.
+        """
         server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
         self._watcher = self._loop.call_later(_POLL_EVERY, self._watch)
         if getattr(server, "should_exit", False):
             self.shutdown()
 
     async def _direct_caller(self) -> Caller:
-        """A request that did not come by HTTP. Its connection is the one session."""
+        """The caller of a request on stdio or in process. All of those share one session."""
         self._direct = self._direct or self._loop.create_task(self._open_direct())
         try:
             return await asyncio.shield(self._direct)

@@ -22,7 +22,7 @@ _LAST_WRITE = 2.0  # seconds in which the client must read the last answers
 
 
 async def serve(server: Any, running: Callable[[], RunningHost | None]) -> None:
-    """The end of the input is a close, and a signal is a shutdown. `server` is low-level."""
+    """Run the SDK's low-level `server` until its input ends (a close) or a signal (a shutdown)."""
     writer, reader = anyio.create_memory_object_stream[Any]()
     ending = _ShutdownState()
 
@@ -33,7 +33,7 @@ async def serve(server: Any, running: Callable[[], RunningHost | None]) -> None:
         ending.begun.set()
 
     async def finish() -> None:
-        """The SDK would first wait for every tool, even one that blocks."""
+        """End the sessions now. The SDK would first wait for every tool, even a blocked one."""
         await ending.begun.wait()
         if (run := running()) is not None:
             await (run.shutdown() if ending.signal else run.end())
@@ -91,7 +91,7 @@ class _ShutdownState:
 
 
 class _EndOfOutput:
-    """The SDK's writer takes a message once it has flushed the last, and stops at this one."""
+    """A sentinel that stops the SDK's writer. Once it is taken, all earlier output is flushed."""
 
     @property
     def message(self) -> NoReturn:
@@ -104,7 +104,7 @@ async def _written(outgoing: Any) -> None:
 
 
 def _exit_by_signal(number: int) -> NoReturn:
-    """End as that signal does. PID 1 is immune, and exits with the status that a shell gives."""
+    """Die by this signal. PID 1 is immune, so it exits with the status that a shell gives."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)
