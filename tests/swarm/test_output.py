@@ -112,7 +112,7 @@ async def test_a_command_waits_for_the_swarm_and_can_still_be_stopped(system, mo
         id = await started(swarm, "it")
         await until(lambda: outputs)
         sending = await shelf.hold(swarm, id)
-        await until(lambda: outputs[0]._asked)
+        await until(lambda: outputs[0]._awaited)
         await idle()
         reads = len(outputs)
         await asyncio.sleep(0.1)  # in which it would have read more
