@@ -1,4 +1,4 @@
-"""What every actor that hosts a chart does for it: timers, services, and those who wait on it."""
+"""Runs a chart's timers and services in an actor. `ChartActor` and `Durable` share it."""
 
 from __future__ import annotations
 
@@ -10,23 +10,24 @@ from typing import Any, Literal
 from exeunt import Context, Deferred, Job, Timer
 from exeunt.charts import Instance, Invocation, Scope
 
-Ending = Literal["elapse", "resolve", "reject"]  # the instance's methods
+EndMethod = Literal["elapse", "resolve", "reject"]  # the `Instance` method that reports the end
 
 _LONGEST_MESSAGE = 10_000
 
 
-class Errands:
-    """Keeps running just the timers and services that an instance has now.
+class ActivityRunner:
+    """Keeps an actor's timers and jobs in step with an instance, and answers `wait_for` calls.
 
     Args:
-        ended: Is run as a turn, with how one has ended, its token and its value.
+        ended: Runs as a turn when a timer or a service ends, with the name of the instance's method
+            to call, the token and the value.
         caller: Calls a service with its step, in place of `call`.
     """
 
     def __init__(
         self,
         ctx: Context[Any],
-        ended: Callable[[Ending, str, Any], Any],
+        ended: Callable[[EndMethod, str, Any], Any],
         caller: Callable[..., Awaitable[Any]] | None = None,
     ) -> None:
         self._call = caller or partial(call, ctx.run_in_thread)
@@ -35,13 +36,17 @@ class Errands:
         self._running: dict[str, Timer | Job[Any] | None] = {}  # `None` once it has returned
         self._watchers: dict[Deferred[bool], str | None] = {}
 
-    def follow(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
+    def reconcile(self, instance: Instance[Any], seconds_left: Mapping[str, float] = {}) -> None:
+        """Cancel what the instance no longer has, start what is new, and answer the watchers.
+
+        `seconds_left` gives, by token, the time left for timers that began before a recovery.
+        """
         running, timers, calls = self._running, instance.timers, instance.invocations
         if running:
             wanted = {timer.token for timer in timers} | {call.token for call in calls}
             for token in [token for token in running if token not in wanted]:
-                if (errand := running.pop(token)) is not None:
-                    errand.cancel()
+                if (activity := running.pop(token)) is not None:
+                    activity.cancel()
         for timer in timers:
             if (token := timer.token) not in running:
                 seconds = max(0, seconds_left.get(token, timer.milliseconds / 1000))
@@ -57,11 +62,11 @@ class Errands:
         self._running = {}
 
     def pause(self) -> None:
-        """Stop all. The next `follow` starts them again, but for services that have returned."""
-        for token, errand in list(self._running.items()):
-            if errand is not None:
+        """Stop everything. `reconcile` starts it again, except for services that have returned."""
+        for token, activity in list(self._running.items()):
+            if activity is not None:
                 del self._running[token]
-                errand.cancel()
+                activity.cancel()
 
     def watch(self, instance: Instance[Any], state: str | None) -> Deferred[bool]:
         if state is not None:
@@ -88,7 +93,7 @@ class Errands:
         return self._ctx.start_job(self._serve(invocation), then)
 
     async def _serve(self, invocation: Invocation) -> Any:
-        """A thread cannot be cancelled, but can see that its scope has been."""
+        """Call a service. If that is cut short, cancel its scope, which a thread can see."""
         step = invocation.step
         try:
             return await self._call(invocation.service, step)
@@ -120,6 +125,6 @@ def describe(kind: str, message: object) -> dict[str, str]:
     return {"type": kind, "message": str(message)[:_LONGEST_MESSAGE]}
 
 
-def conclude(instance: Instance[Any], how: str, token: str, value: Any, scope: Scope) -> Any:
+def end_activity(instance: Instance[Any], how: str, token: str, value: Any, scope: Scope) -> Any:
     arguments = (token,) if how == "elapse" else (token, value)
     return getattr(instance, how)(*arguments, scope=scope)

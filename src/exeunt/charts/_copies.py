@@ -1,7 +1,8 @@
-"""Copies of nested data, in a time that is bounded whatever its shape.
+"""Copies nested data, in bounded time whatever its shape.
 
-A copy is unfolded, as JSON's would be: a part that stands in two places becomes two parts. That
-cannot be done for a value that contains itself, is too deep, or is like `v = [v, v]` forty times.
+A copy is *unfolded*, as a trip through JSON would do: an object that is referred to twice becomes
+two objects. That cannot be done for a value that contains itself, is too deep, or is like `v = [v,
+v]` forty times over.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ class _Repeats(Exception):
 def detach(value: Any) -> Any:
     """A copy that shares no container or dataclass with `value`. Other objects are shared.
 
-    One that cannot be unfolded keeps its shape, so that no context can wedge its instance.
+    A value that cannot be unfolded is copied with its repeats and cycles intact, so that no context
+    can make every later step fail.
     """
     if type(value) is dict and _all_atoms(map(type, value.values())):
         return value.copy()
@@ -46,7 +48,7 @@ def detach(value: Any) -> Any:
 
 
 def unfold(value: Any) -> Any:
-    """`detach`, but it raises `Unbounded` where that would keep the shape."""
+    """Like `detach`, but raises `Unbounded` for a value that cannot be unfolded."""
     if type(value) in _ATOMS:
         return value
     try:
@@ -61,7 +63,7 @@ def unfold(value: Any) -> Any:
 
 
 def check_bounded(value: Any) -> None:
-    """Raise `Unbounded` unless a walk of all of `value` ends soon. It visits each part once."""
+    """Raise `Unbounded` if `value` has a cycle or too many repeats. It visits each part once."""
     sizes: dict[int, int | None] = {}  # unfolded; None while a part's own parts are measured
     alive, distinct = [], 0  # a mapping may make its values as it is read, and ids are reused
     pending: list[tuple[Any, list[Any] | None, int]] = [(value, None, 0)]
@@ -96,7 +98,10 @@ def field_names(cls: Any) -> tuple[str, ...]:
 
 
 def _unfold(value: Any, seen: dict[int, int] | None) -> Any:
-    """`seen` has the ids of the parts so far, and under 0 how many more items may be repeated."""
+    """Copy recursively. With `seen`, raise `_Repeats` once too many items have been repeated.
+
+    `seen` has the ids of the parts so far, and under the key 0 how many more items may be repeated.
+    """
     kind: Any = type(value)
     if seen is not None:
         if (key := id(value)) not in seen:
@@ -106,21 +111,21 @@ def _unfold(value: Any, seen: dict[int, int] | None) -> Any:
             if seen[0] < 0:
                 raise _Repeats
     if kind is dict:
-        twin = value.copy()
+        clone = value.copy()
         for key, item in value.items():
             if type(item) not in _ATOMS:
-                twin[key] = _unfold(item, seen)
-        return twin
+                clone[key] = _unfold(item, seen)
+        return clone
     if kind is list or kind is tuple:
         if _all_atoms(map(type, value)):
             return kind(value)
         return kind([item if type(item) in _ATOMS else _unfold(item, seen) for item in value])
     if is_record(value):
-        twin = copy(value)
+        clone = copy(value)
         for name in field_names(kind):
             if type(item := getattr(value, name)) not in _ATOMS:
-                object.__setattr__(twin, name, _unfold(item, seen))
-        return twin
+                object.__setattr__(clone, name, _unfold(item, seen))
+        return clone
     if not isinstance(value, _MUTABLE):
         return value
     check_bounded(value)  # `deepcopy` keeps the shape, which would hide it from a later walk
@@ -136,38 +141,38 @@ def _parts(value: Any) -> Collection[Any]:
 
 
 def _with_same_shape(value: Any) -> Any:
-    """Each part is copied once, and nothing recurses."""
-    twins: dict[int, Any] = {}
+    """Copy each part once, keeping repeats and cycles. It uses no recursion."""
+    clones: dict[int, Any] = {}
     mutable, pending = [], [value]
     while pending:
-        if id(part := pending.pop()) in twins:
+        if id(part := pending.pop()) in clones:
             continue
         if type(part) is tuple:
-            twins[id(part)] = None  # made once its items have their twins
-        elif (is_record(part) or isinstance(part, _MUTABLE)) and (twin := copy(part)) is not part:
-            twins[id(part)] = twin
+            clones[id(part)] = None  # made once its items have their clones
+        elif (is_record(part) or isinstance(part, _MUTABLE)) and (clone := copy(part)) is not part:
+            clones[id(part)] = clone
             mutable.append(part)
         else:
             continue
         pending += _parts(part)
 
-    def twin_of(part: Any) -> Any:
+    def clone_of(part: Any) -> Any:
         unmade = [part]
         while unmade:
-            if twins.get(id(last := unmade.pop()), True) is None:
-                if first := [item for item in last if twins.get(id(item), True) is None]:
+            if clones.get(id(last := unmade.pop()), True) is None:
+                if first := [item for item in last if clones.get(id(item), True) is None]:
                     unmade += (last, *first)
                 else:
-                    twins[id(last)] = tuple(twins.get(id(item), item) for item in last)
-        return twins.get(id(part), part)
+                    clones[id(last)] = tuple(clones.get(id(item), item) for item in last)
+        return clones.get(id(part), part)
 
     for part in mutable:
-        twin = twins[id(part)]
+        clone = clones[id(part)]
         if is_record(part):
             for name in field_names(part.__class__):
-                object.__setattr__(twin, name, twin_of(getattr(part, name)))
+                object.__setattr__(clone, name, clone_of(getattr(part, name)))
         elif isinstance(part, (dict, list, deque)):
             for key, item in part.items() if isinstance(part, dict) else enumerate(part):
-                if id(item) in twins:
-                    twin[key] = twin_of(item)
-    return twin_of(value)
+                if id(item) in clones:
+                    clone[key] = clone_of(item)
+    return clone_of(value)

@@ -1,23 +1,21 @@
-"""Works out one step, on a copy. Whoever asked for it commits by keeping the outcome."""
+"""Computes one machine's step on a copy of its state. The caller commits by keeping the copy."""
 
 from __future__ import annotations
 
 import inspect
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import detach
-from exeunt.charts._errors import StepCancelled, StepError, StepFailed, show
+from exeunt.charts._errors import show
 from exeunt.charts._scope import Scope
 from exeunt.charts._shapes import milliseconds
-from exeunt.charts._state import NO_WAITS, Rest, Standing, Wait, Waits
+from exeunt.charts._state import NO_ACTIVITIES, Activities, Activity, Extras, InstanceState
 from exeunt.charts._step import Delay, Event, Invocation, Raise, SendTo, Step
-from exeunt.charts._trace import Outcome, Result, Trace
+from exeunt.charts._trace import Outcome, Result, StepCancelled, StepError, StepFailed, Trace
 from exeunt.charts._tree import Call, Edge, Node
-
-if TYPE_CHECKING:
-    from exeunt.charts._machine import Machine
 
 MOST_MICROSTEPS = 10_000
 
@@ -25,23 +23,32 @@ _NOT_A_FAILURE = (KeyboardInterrupt, SystemExit)
 _SPECIAL = frozenset({list, Raise, SendTo})
 
 
-class Run:
-    """One machine's part in a step: an event, and all that follows until the machine is stable."""
+class StepRun:
+    """One machine's macrostep: an event, and all that follows until the machine is stable.
 
-    # Most steps never change these, so they are defaults and not assignments.
+    One thread uses it, for one step. It never changes the state that it was given: the context is
+    copied up front, and the activities and the history when they are first changed. So a step is
+    undone by dropping its run.
+    """
+
+    # Most steps never change these, so they are class defaults, which cost nothing to set up.
     outcome: Outcome = "ignored"
-    budget = MOST_MICROSTEPS  # shared with its children
+    budget = MOST_MICROSTEPS  # microsteps left, shared with its children
     depth = 0  # of children within children
     raised: deque[Event] | None = None
-    mail: deque[tuple[SendTo | None, str | None]] | None = None  # for a token; None starts it
-    departed: dict[str, Wait] | None = None  # children that were left, but may still have mail
-    # Its own copies of these parts of `rest`, each made when it is first changed.
-    _waits: Waits | None = None
+    # Events for children, each with the child's token. `None` for an event means: start the child.
+    sends: deque[tuple[SendTo | None, str | None]] | None = None
+    # Children whose states this step has left, but to which `sends` may still have events.
+    exited_children: dict[str, Activity] | None = None
+    # This run's own copies of these parts of `extras`, each made when it is first changed.
+    _activities: Activities | None = None
     _history: dict[Node, Any] | None = None
 
-    def __init__(self, machine: Machine[Any], standing: Standing, event: Event, scope: Scope):
+    def __init__(
+        self, machine: CompiledMachine, instance_state: InstanceState, event: Event, scope: Scope
+    ):
         self.machine = machine
-        self.configuration, context, self.rest = standing
+        self.configuration, context, self.extras = instance_state
         self.context = detach(context)
         self.first = self.event = event
         self.scope = scope
@@ -51,53 +58,55 @@ class Run:
     def result(self) -> Result:
         return Result(self.first.type, self.outcome, self.effects, self.scope, self.log)
 
-    def own_waits(self) -> Waits:
-        """`rest.waits`, to be changed."""
-        if (waits := self.rest.waits) is not self._waits:
-            self._waits = waits = waits.copy()
-            status, output, history, _, serial, hosted = self.rest  # `_replace` is slow
-            self.rest = Rest(status, output, history, waits, serial, hosted)
-        return waits
+    def writable_activities(self) -> Activities:
+        """`extras.activities`, copied on the first call so that this run may change it."""
+        if (activities := self.extras.activities) is not self._activities:
+            self._activities = activities = activities.copy()
+            status, output, history, _, serial, hosted = self.extras  # `_replace` is slow
+            self.extras = Extras(status, output, history, activities, serial, hosted)
+        return activities
 
     # Events.
 
     def begin(self) -> None:
         self._microstep(self.machine._planner.start)
-        self._settle()
+        self._stabilize()
 
     def handle(self) -> None:
-        if self.rest.status != "active":
+        if self.extras.status != "active":
             return
         if edges := self._select():
             self._microstep(edges)
         elif self.event.type.startswith("xstate.error.actor."):
-            self.rest = self.rest._replace(
-                status="error", output=self.event.payload, waits=NO_WAITS
+            self.extras = self.extras._replace(
+                status="error", output=self.event.payload, activities=NO_ACTIVITIES
             )
             self.outcome = "committed"
         if self.raised or self.configuration.eventless:
-            self._settle()
+            self._stabilize()
 
-    def turn_to(self, event: Event) -> None:
-        self.spend()
+    def switch_event(self, event: Event) -> None:
+        """Go on to a raised event, or one from a child. It counts as a microstep."""
+        self.count_microstep()
         self.event = event
         self.log.append(("event", event.type))
 
-    def _settle(self) -> None:
-        look = True
-        while self.rest.status == "active":
-            if look and (edges := self._select_eventless()):
-                self.spend()
-                look = self._microstep(edges)
+    def _stabilize(self) -> None:
+        """Take `always` transitions and raised events until there are none."""
+        try_eventless = True
+        while self.extras.status == "active":
+            if try_eventless and (edges := self._select_eventless()):
+                self.count_microstep()
+                try_eventless = self._microstep(edges)
             elif self.raised:
-                self.turn_to(self.raised.popleft())
-                look = True
+                self.switch_event(self.raised.popleft())
+                try_eventless = True
                 if edges := self._select():
                     self._microstep(edges)
             else:
                 break
 
-    def spend(self) -> None:
+    def count_microstep(self) -> None:
         self.budget -= 1
         if self.budget < 0:
             raise self.failed(
@@ -108,14 +117,14 @@ class Run:
     # Transitions.
 
     def _select(self) -> tuple[Edge, ...]:
-        """A state is offered the event only if none of its descendants took it."""
+        """The transitions that the event enables. A state's count only if no descendant's does."""
         configuration, name = self.configuration, self.event.type
-        offers = configuration.offers.get(name)
-        if offers is None:
-            offers = configuration.offer(name)
+        candidates = configuration.candidates.get(name)
+        if candidates is None:
+            candidates = configuration.find_candidates(name)
         chosen = []
         taken = -1
-        for edges, first_descendant, index in offers:
+        for edges, first_descendant, index in candidates:
             if taken < first_descendant:
                 for edge in edges:
                     if edge.guard is None or self._holds(edge.guard):
@@ -146,10 +155,10 @@ class Run:
         try:
             holds: bool = guard.function(Step(self.context, self.event, guard.params, scope))
             if holds is not True and holds is not False:
-                holds = bool(ready(holds))
+                holds = bool(require_ready(holds))
         except BaseException as error:
-            raise self.stopped(guard, error) from error
-        if scope._mortal:
+            raise self.error_for(guard, error) from error
+        if scope._may_end:
             self.check(guard)
         self.log.append((guard, holds))
         return holds
@@ -157,7 +166,7 @@ class Run:
     def _microstep(self, edges: tuple[Edge, ...]) -> bool:
         plan = self.configuration.plans.get(edges)
         if plan is None:
-            plan = self.machine._planner.plan(self.configuration, edges, self.rest.history)
+            plan = self.machine._planner.plan(self.configuration, edges, self.extras.history)
         self.log.append(plan)
         scope = self.scope
         for call in plan.calls:
@@ -168,8 +177,8 @@ class Run:
             try:
                 value = function(Step(self.context, self.event, call.params, scope))
             except BaseException as error:
-                raise self.stopped(call, error) from error
-            if scope._mortal:
+                raise self.error_for(call, error) from error
+            if scope._may_end:
                 self.check(call)
             if call.kind == "reducer":
                 if not isinstance(value, type(self.context)):
@@ -181,11 +190,11 @@ class Run:
                 self._emit(value)
             elif value is not None:
                 self.effects.append(value)
-        if plan.remembers:
+        if plan.history_updates:
             if self._history is None:
-                self._history = dict(self.rest.history)
-                self.rest = self.rest._replace(history=self._history)
-            self._history.update(plan.remembers)
+                self._history = dict(self.extras.history)
+                self.extras = self.extras._replace(history=self._history)
+            self._history.update(plan.history_updates)
         self.configuration, self.outcome = plan.target, "committed"
         return plan.changes
 
@@ -195,26 +204,28 @@ class Run:
                 self._raise_event(effect.event, effect.payload)
             elif isinstance(effect, SendTo):
                 # An entry action comes before its state's invoke, so there may be none yet.
-                wait = self.rest.waits.invoked(effect.to)
-                self._post(effect, wait and wait.item.token)
+                activity = self.extras.activities.invoked(effect.to)
+                self._queue_send(effect, activity and activity.item.token)
             elif effect is not None:
                 self.effects.append(effect)
 
     def call(self, call: Call) -> Any:
         try:
-            value = ready(call.function(Step(self.context, self.event, call.params, self.scope)))
+            value = require_ready(
+                call.function(Step(self.context, self.event, call.params, self.scope))
+            )
         except BaseException as error:
-            raise self.stopped(call, error) from error
+            raise self.error_for(call, error) from error
         self.check(call)
         return value
 
     def _check_ready(self, call: Call, value: object) -> None:
         try:
-            ready(value)
+            require_ready(value)
         except NotReady as error:
-            raise self.stopped(call, error) from error
+            raise self.error_for(call, error) from error
 
-    # The chores that plans name.
+    # Called by name from plans: see `Plan.engine_call`.
 
     def _raise_event(self, event: str, payload: object) -> None:
         if self.raised is None:
@@ -224,36 +235,36 @@ class Run:
     def _finish(self, final: Node) -> None:
         outputs = (self.machine._tree.root.output, final.output, self.context)
         output = next(output for output in outputs if output is not None)
-        self.rest = self.rest._replace(status="done", output=detach(output))
+        self.extras = self.extras._replace(status="done", output=detach(output))
 
-    def _arm(self, node: Node, event: str) -> None:
+    def _start_timer(self, node: Node, event: str) -> None:
         call = node.delays[event]
         value = call.params if call.function is None else self.call(call)
         if (delay := milliseconds(value)) is None:
             raise self.failed(f"{_name(call)} is {show(value)}, not 0 or more milliseconds.")
-        self._add(node, Delay(str(self.rest.serial + 1), event, delay))
+        self._add(node, Delay(str(self.extras.serial + 1), event, delay))
 
     def _invoke(self, node: Node, id: str) -> None:
-        token = str(self.rest.serial + 1)
+        token = str(self.extras.serial + 1)
         self._add(node, invocation := self.invocation(node.invokes[id], token, id))
-        if invocation.machine is not None and not self.rest.hosted:
-            self._post(None, token)
+        if invocation.machine is not None and not self.extras.hosted:
+            self._queue_send(None, token)
 
-    def _abandon(self, node: Node) -> None:
-        left = self.own_waits().remove_all_of(node)
-        if self.mail:
-            self.departed = self.departed or {}
-            self.departed.update((wait.item.token, wait) for wait in left)
+    def _cancel_activities(self, node: Node) -> None:
+        left = self.writable_activities().remove_all_of(node)
+        if self.sends:
+            self.exited_children = self.exited_children or {}
+            self.exited_children.update((activity.item.token, activity) for activity in left)
 
     def _add(self, node: Node, item: Delay | Invocation) -> None:
-        self.own_waits().put(Wait(node, item))
-        status, output, history, waits, serial, hosted = self.rest
-        self.rest = Rest(status, output, history, waits, serial + 1, hosted)
+        self.writable_activities().put(Activity(node, item))
+        status, output, history, activities, serial, hosted = self.extras
+        self.extras = Extras(status, output, history, activities, serial + 1, hosted)
 
-    def _post(self, letter: SendTo | None, token: str | None) -> None:
-        if self.mail is None:
-            self.mail = deque()
-        self.mail.append((letter, token))
+    def _queue_send(self, send: SendTo | None, token: str | None) -> None:
+        if self.sends is None:
+            self.sends = deque()
+        self.sends.append((send, token))
 
     def invocation(self, call: Call, token: str, id: str) -> Invocation:
         event = Event(self.event.type, detach(self.event.payload))
@@ -268,11 +279,15 @@ class Run:
     # Errors.
 
     def check(self, after: Call | None = None) -> None:
+        """Raise `StepCancelled` if the scope has ended."""
         if self.scope.cancelled:
-            raise self.stopped(after, None)
+            raise self.error_for(after, None)
 
-    def stopped(self, call: Call | None, cause: BaseException | None) -> StepError:
-        """A callback's error under a scope that has ended is put down to that."""
+    def error_for(self, call: Call | None, cause: BaseException | None) -> StepError:
+        """The error that ends this step: `StepCancelled` if its scope has ended, else `StepFailed`.
+
+        `KeyboardInterrupt` and `SystemExit` are raised again as they are.
+        """
         if isinstance(cause, _NOT_A_FAILURE):
             raise cause
         if call is not None and call.kind == "guard":
@@ -298,10 +313,10 @@ class Run:
 
 
 class NotReady(TypeError):
-    """A callback has returned work that is still to be done, in place of its answer."""
+    """A callback has returned an awaitable or a generator in place of its answer."""
 
 
-def ready(value: Any) -> Any:
+def require_ready(value: Any) -> Any:
     """Refuse an awaitable or a generator, which would read as true without having run."""
     if inspect.isawaitable(value) or inspect.isasyncgen(value):
         if inspect.iscoroutine(value):

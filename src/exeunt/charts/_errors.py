@@ -1,14 +1,10 @@
-"""What can go wrong with a chart, and how users' text is put into a message."""
+"""Errors in configs and calls, and helpers that put users' values into messages."""
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from exeunt.charts._trace import Trace
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
@@ -23,20 +19,6 @@ class ChartError(ValueError):
         self.place = place
 
 
-class StepError(Exception):
-    """A step has changed nothing. `trace` has what it had done, and `trace.outcome` says why."""
-
-    trace: Trace
-
-
-class StepFailed(StepError):
-    """A callback raised, and its error is the `__cause__`; or the step went past a limit."""
-
-
-class StepCancelled(StepError):
-    """The step's scope was cancelled, or has expired."""
-
-
 class ReentrantStep(RuntimeError):
     """A durable handle was called from inside its own step, which would wait for itself."""
 
@@ -46,7 +28,7 @@ def show(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, with nothing in it that a terminal would obey."""
+    """Escape line breaks and control characters, so that the text is one line and safe to print."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -1,25 +1,27 @@
-"""A config, with behaviour bound to its names."""
+"""`Machine`, a config with its callbacks bound, and `Instance`, one run of it in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
+from threading import RLock
 from typing import Any, Generic, TypeAlias, TypeVar, final
 
 from exeunt.charts import _binding, _paths, _snapshot, _text
+from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import Unbounded, detach, unfold
-from exeunt.charts._engine import Run
+from exeunt.charts._engine import MOST_MICROSTEPS, StepRun
 from exeunt.charts._errors import ChartError, hint, show
-from exeunt.charts._family import Work, perform
-from exeunt.charts._instance import Instance
+from exeunt.charts._executor import Work, end_activity, run_step
 from exeunt.charts._parse import parse
 from exeunt.charts._plans import Planner
-from exeunt.charts._scope import Scope, Unending, check_scope
-from exeunt.charts._state import USUAL
-from exeunt.charts._step import Event, Step
-from exeunt.charts._trace import Result
+from exeunt.charts._scope import Scope, UncancellableScope, check_scope
+from exeunt.charts._state import DEFAULT_EXTRAS, InstanceState, Status, running
+from exeunt.charts._step import Delay, Event, Invocation, Step, check_event
+from exeunt.charts._trace import Result, StepError
 from exeunt.charts._tree import Call, Node
 from exeunt.charts._typed import State, translate
 from exeunt.charts._values import flatten
@@ -29,9 +31,13 @@ C = TypeVar("C")
 Callbacks: TypeAlias = Mapping[str, Callable[[Step[C]], object]] | None
 Middleware: TypeAlias = Callable[[Step[C], Callable[[Scope], Result]], object]
 
+_new = object.__new__
+_new_tuple = tuple.__new__
+_handle = StepRun.handle
+
 
 @final
-class Machine(Generic[C]):
+class Machine(CompiledMachine, Generic[C]):
     """A statechart. It never changes, and any number of instances can share it.
 
     Args:
@@ -92,9 +98,9 @@ class Machine(Generic[C]):
 
     def with_context(self, context: C) -> Machine[C]:
         """The same machine, with another context to start from. It takes constant time."""
-        twin = copy(self)
-        twin._context = _checked(context)
-        return twin
+        clone = copy(self)
+        clone._context = _checked(context)
+        return clone
 
     def start(
         self, input: Any = None, *, scope: Scope | None = None, host_children: bool = False
@@ -104,8 +110,8 @@ class Machine(Generic[C]):
         Callbacks get the scope's values, but not its cancellation or its deadline. With
         `host_children`, children do not run within its steps, but are among its `invocations`.
         """
-        scope = Unending(check_scope(scope).values)
-        return self._instance(Event("xstate.init", input), scope, Run.begin, host_children)
+        scope = UncancellableScope(check_scope(scope).values)
+        return self._instance(Event("xstate.init", input), scope, StepRun.begin, host_children)
 
     def restore(
         self,
@@ -131,9 +137,9 @@ class Machine(Generic[C]):
         return f"<Machine {self.id!r}>"
 
     def __copy__(self) -> Machine[C]:
-        twin: Machine[C] = object.__new__(Machine)
-        vars(twin).update(vars(self))
-        return twin
+        clone: Machine[C] = object.__new__(Machine)
+        vars(clone).update(vars(self))
+        return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
         layers = [call.function for call in self._middleware]
@@ -141,15 +147,167 @@ class Machine(Generic[C]):
         return remake, (self._config,)
 
     def _instance(self, event: Event, scope: Scope, work: Work, hosted: bool) -> Instance[C]:
-        rest = USUAL._replace(hosted=True) if hosted else USUAL
-        run = perform(self, (self._planner.nowhere, self._context, rest), event, scope, work)
-        return Instance(self, (run.configuration, run.context, run.rest), run.effects or ())
+        extras = DEFAULT_EXTRAS._replace(hosted=True) if hosted else DEFAULT_EXTRAS
+        run = run_step(self, (self._planner.empty, self._context, extras), event, scope, work)
+        return Instance(self, (run.configuration, run.context, run.extras), run.effects or ())
 
     def _node(self, name: str) -> Node:
         if not isinstance(name, str) or (node := self._tree.find(name)) is None:
             known = (node.path for node in self._tree.nodes)
             raise ChartError(f"There is no state {show(name)}.{hint(str(name), known)}")
         return node
+
+
+@final
+class Instance(Generic[C]):
+    """A running machine, from `machine.start()` or `machine.restore()`.
+
+    It is thread-safe: threads that fire at it take turns.
+
+    Attributes:
+        initial_effects: What the actions returned as it started.
+    """
+
+    __slots__ = ("_lock", "_queue", "_state", "initial_effects", "machine")
+
+    def __init__(
+        self, machine: Machine[C], instance_state: InstanceState, effects: Sequence[Any]
+    ) -> None:
+        self.machine = machine
+        self.initial_effects = effects
+        self._state = instance_state  # replaced whole under `_lock`, so reading needs no lock
+        self._lock = RLock()
+        # Events that the running step's callbacks have fired: () if none, and None between steps.
+        self._queue: deque[tuple[Event, Scope, Work]] | tuple[()] | None = None
+
+    @property
+    def states(self) -> list[str]:
+        """The active leaves, sorted, as dotted paths without the machine's id."""
+        return self._state[0].paths.copy()
+
+    @property
+    def context(self) -> C:
+        """The current context. Do not change it: that is for reducers."""
+        context: C = self._state[1]
+        return context
+
+    @property
+    def status(self) -> Status:
+        """`"active"`, `"done"`, or `"error"` after an invoke has failed with no `onError`."""
+        return self._state[2].status
+
+    @property
+    def output(self) -> Any:
+        """Once done, the config's `output` or else the context. After an error, that error."""
+        return self._state[2].output
+
+    @property
+    def timers(self) -> list[Delay]:
+        """The timers that the host should have running, its children's too."""
+        return [item for item in running(self._state[2]) if isinstance(item, Delay)]
+
+    @property
+    def invocations(self) -> list[Invocation]:
+        """The services that the host should have running, its children's too."""
+        return [item for item in running(self._state[2]) if isinstance(item, Invocation)]
+
+    def matches(self, state: str) -> bool:
+        """Whether the state at this path, or `#id`, is active. It need not be a leaf."""
+        return self.machine._node(state) in self._state[0]
+
+    def snapshot(self) -> dict[str, Any]:
+        """Plain data for `machine.restore`. It is JSON if the context and the payloads are."""
+        try:
+            return _snapshot.take(self.machine, self._state)
+        except Unbounded as error:
+            why = f"The context or a payload cannot be stored in a snapshot. {error}"
+            raise TypeError(why) from None
+
+    def fire(self, event: str, payload: Any = None, *, scope: Scope | None = None) -> Result | Any:
+        """Take one step, or raise `StepError` and change nothing.
+
+        From one of this instance's own callbacks it returns `None`, and the event is handled once
+        the running step has committed. See `Result.later`.
+        """
+        if type(event) is not str or event not in self._state[0].candidates:
+            check_event(event)
+        scope = _new(Scope) if scope is None else check_scope(scope)
+        return self._submit(_new_tuple(Event, (event, payload)), scope, _handle)
+
+    def elapse(self, token: str, *, scope: Scope | None = None) -> Result | Any:
+        """Report that a timer's time is up. A stale token is ignored."""
+        events = [timer.event for timer in self.timers if timer.token == token]
+        return self._end_activity(token, events, None, scope)
+
+    def resolve(
+        self, token: str, output: Any = None, *, scope: Scope | None = None
+    ) -> Result | Any:
+        """Report that an invocation has returned. A stale token is ignored."""
+        events = [f"xstate.done.actor.{i.id}" for i in self.invocations if i.token == token]
+        return self._end_activity(token, events, output, scope)
+
+    def reject(self, token: str, error: Any, *, scope: Scope | None = None) -> Result | Any:
+        """Report that an invocation has failed. A stale token is ignored."""
+        events = [f"xstate.error.actor.{i.id}" for i in self.invocations if i.token == token]
+        return self._end_activity(token, events, error, scope)
+
+    def __copy__(self) -> Instance[C]:
+        """An independent instance in the same state, made in constant time."""
+        return Instance(self.machine, self._state, ())
+
+    def __repr__(self) -> str:
+        return f"<Instance of {self.machine.id!r} in {self.states}, {self.status}>"
+
+    def _end_activity(
+        self, token: str, events: list[str], payload: Any, scope: Scope | None
+    ) -> Result | None:
+        if not events:
+            return Result("", "ignored", [], check_scope(scope))
+        return self._submit(
+            Event(events[0], payload), check_scope(scope), partial(end_activity, token)
+        )
+
+    def _submit(self, event: Event, scope: Scope, work: Work) -> Result | None:
+        with self._lock:
+            if self._queue is not None:
+                self._queue = self._queue or deque()
+                self._queue.append((event, scope, work))
+                return None
+            self._queue = ()
+            try:
+                run = run_step(self.machine, self._state, event, scope, work)
+                self._state = (run.configuration, run.context, run.extras)
+                result = Result(event[0], run.outcome, run.effects, run.scope, run.log)
+                if self._queue:
+                    self._run_queued(result)
+                return result
+            finally:
+                self._queue = None
+
+    def _run_queued(self, outer: Result) -> None:
+        """Take the steps that callbacks have fired, and put their outcomes in `outer.later`.
+
+        The outer step has committed, so a later step's error is recorded there and not raised.
+        """
+        later: list[Result | StepError] = []
+        outer.later = later
+        while queue := self._queue:
+            event, scope, work = queue.popleft()
+            if len(later) + (waiting := len(queue)) >= MOST_MICROSTEPS:
+                why = f"callbacks have fired {MOST_MICROSTEPS:,} events, and the rest are dropped."
+                later.append(StepRun(self.machine, self._state, event, scope).failed(why))
+                return
+            try:
+                run = run_step(self.machine, self._state, event, scope, work)
+            except StepError as error:
+                self._queue = queue
+                while len(queue) > waiting:  # what the failed step has fired
+                    queue.pop()
+                later.append(error)
+            else:
+                self._state = (run.configuration, run.context, run.extras)
+                later.append(run.result())
+                outer.effects += run.effects
 
 
 def _tables(**tables: object) -> dict[str, Any]:

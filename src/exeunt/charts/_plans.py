@@ -1,6 +1,7 @@
 """XState's algorithm: which states a set of transitions leaves and enters, and in what order.
 
-None of that depends on the context, so it is worked out once, and kept with the configuration.
+None of that depends on the context, so each plan is computed once and cached in the configuration
+that it starts from. A plan that reads a history state is not cached.
 """
 
 from __future__ import annotations
@@ -13,31 +14,36 @@ from exeunt.charts._masks import Masks, below
 from exeunt.charts._tree import Call, Edge, Node, Tree, descriptors
 
 History: TypeAlias = Mapping[Node, Sequence[Node]]
-# The states that have transitions for an event, each after its descendants. With each go the index
-# of its first descendant here, and its own.
-Offers: TypeAlias = tuple[tuple[list[Edge], int, int], ...]
+# One item for each active state that has transitions for an event, descendants first. An item is
+# those transitions, the index of the state's first descendant in this tuple, and its own index.
+Candidates: TypeAlias = tuple[tuple[list[Edge], int, int], ...]
 
-_MOST_KEPT = 500  # offers or plans, in one configuration
+_MOST_KEPT = 500  # cached candidates or plans, in one configuration
 _MOST_CONFIGURATIONS = 5000
 
 
 class Configuration:
-    """A set of active states. Making one costs nothing for the states that have no `always`."""
+    """A set of active states, with caches of the transitions and plans that start from it.
 
-    __slots__ = ("_masks", "_paths", "active", "eventless", "offers", "plans")
+    All instances of a machine share it. The cost of making one grows only with its states that have
+    `always`.
+    """
+
+    __slots__ = ("_masks", "_paths", "active", "candidates", "eventless", "plans")
 
     def __init__(self, masks: Masks, active: int) -> None:
         self._masks = masks
         self._paths: list[str] | None = None
         self.active = active
-        # Each leaf looks up its ancestors. Leaves that would find the same look once, as the first.
+        # Each leaf tries its own `always` transitions and then its ancestors'. Leaves with the same
+        # chain share one entry, which is ordered by the first of them.
         chains = {}
         for node in masks.nodes(active & masks.with_always):
-            if leaves := active & masks.governed.get(node, 0):
+            if leaves := active & masks.always_leaves.get(node, 0):
                 first = (leaves & -leaves).bit_length()
                 chains[first] = [edge for above in node.lineage() for edge in above.always]
         self.eventless = [chains[first] for first in sorted(chains)]
-        self.offers: dict[str, Offers] = {}
+        self.candidates: dict[str, Candidates] = {}
         self.plans: dict[tuple[Edge, ...], Plan] = {}
 
     def __contains__(self, node: Node) -> bool:
@@ -48,13 +54,13 @@ class Configuration:
 
     @property
     def paths(self) -> list[str]:
-        """Of the leaves, sorted."""
+        """The paths of the active leaves, sorted."""
         if self._paths is None:
             leaves = self._masks.nodes(self.active & self._masks.leaves)
             self._paths = sorted(leaf.path for leaf in leaves)
         return self._paths
 
-    def offer(self, event: str) -> Offers:
+    def find_candidates(self, event: str) -> Candidates:
         found: list[tuple[list[Edge], int, int]] = []
         keys = descriptors(event)
         nodes = self._masks.nodes(self.active & self._masks.listening(keys))
@@ -64,21 +70,21 @@ class Configuration:
                 while first and found[first - 1][0][0].source in node:
                     first -= 1
                 found.append((edges, first, len(found)))
-        if len(self.offers) >= _MOST_KEPT:
-            self.offers.clear()
-        self.offers[event] = offers = tuple(found)
-        return offers
+        if len(self.candidates) >= _MOST_KEPT:
+            self.candidates.clear()
+        self.candidates[event] = candidates = tuple(found)
+        return candidates
 
 
 class Plan:
     """One microstep: what to call, and what is active afterwards."""
 
-    __slots__ = ("calls", "changes", "notes", "remembers", "target")
+    __slots__ = ("calls", "changes", "history_updates", "notes", "target")
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.notes: list[tuple[str, str, Call | None]] = []  # for the trace
-        self.remembers: dict[Node, list[Node]] = {}
+        self.history_updates: dict[Node, list[Node]] = {}
         self.target: Configuration
         self.changes = False  # if not, `always` is not tried again
 
@@ -91,9 +97,9 @@ class Plan:
             self.notes.append((call.kind, call.name, call))
             self.changes |= call.kind == "reducer"
 
-    def chore(self, name: str, *params: Any) -> None:
-        """Have the engine's method of this name called."""
-        self.calls.append(Call("chore", name, params))
+    def engine_call(self, name: str, *params: Any) -> None:
+        """Have the engine call `StepRun._<name>(*params)` at this point of the microstep."""
+        self.calls.append(Call("engine", name, params))
 
 
 class Planner:
@@ -101,7 +107,7 @@ class Planner:
         self._root = tree.root
         self._masks = Masks(tree)
         self._configurations: dict[int, Configuration] = {}
-        self.nowhere = self.configuration(0)
+        self.empty = self.configuration(0)
         self.start = (Edge(tree.root, "", "", None, [], True, [tree.root]),)
 
     def configuration(self, active: int) -> Configuration:
@@ -116,30 +122,30 @@ class Planner:
 
     def plan(self, source: Configuration, chosen: tuple[Edge, ...], history: History) -> Plan:
         masks = self._masks
-        plan, way = Plan(), _Way(self._root, masks, source.active, history)
-        edges, left = way.without_conflicts(chosen)
+        plan, sets = Plan(), _TransitionSets(self._root, masks, source.active, history)
+        edges, left = sets.without_conflicts(chosen)
         for node in reversed(masks.nodes(left)):
-            plan.remembers |= way.memories(node)
+            plan.history_updates |= sets.history_updates(node)
             _leave(plan, node)
         for edge in edges:
             plan.call(edge.actions)
-        way.history = ChainMap(plan.remembers, history)  # type: ignore[arg-type]
+        sets.history = ChainMap(plan.history_updates, history)  # type: ignore[arg-type]
         active = source.active & ~left
-        for node, by_default in way.entries(edges):
+        for node, by_default in sets.entries(edges):
             active |= 1 << node.order
             _enter(plan, node, by_default)
             if node.kind == "final" and _complete(plan, node, masks, active):
                 for last in reversed(masks.nodes(active)):
                     _leave(plan, last)
         plan.target = self.configuration(active)
-        plan.changes |= active != source.active or bool(plan.remembers)
-        if not way.read_history and len(source.plans) < _MOST_KEPT:
+        plan.changes |= active != source.active or bool(plan.history_updates)
+        if not sets.read_history and len(source.plans) < _MOST_KEPT:
             source.plans[chosen] = plan
         return plan
 
 
-class _Way:
-    """The geometry of one microstep."""
+class _TransitionSets:
+    """Computes one microstep's exit set, entry set and history updates, as SCXML defines them."""
 
     def __init__(self, root: Node, masks: Masks, active: int, history: History) -> None:
         self._root = root
@@ -150,9 +156,10 @@ class _Way:
         self.read_history = False
 
     def without_conflicts(self, chosen: tuple[Edge, ...]) -> tuple[list[Edge], int]:
-        """Of two that leave the same state the earlier wins, unless the later is from within it.
+        """Drop conflicting transitions. Returns the rest, and the states that they leave.
 
-        Returns the winners, and the states that they leave.
+        Of two that leave the same state the earlier wins, unless the later one's source is a
+        descendant of the earlier one's.
         """
         kept: dict[Edge, int] = {}  # no two of these leave the same state
         by_source: dict[Node, list[Edge]] = defaultdict(list)
@@ -181,7 +188,7 @@ class _Way:
         domain = self._domain(edge)
         return self._active if domain is None else self._active & below(domain)
 
-    def memories(self, node: Node) -> dict[Node, list[Node]]:
+    def history_updates(self, node: Node) -> dict[Node, list[Node]]:
         if not node.histories:
             return {}
         inside = self._masks.nodes(self._active & below(node))
@@ -213,7 +220,7 @@ class _Way:
                 wanted[node.parent].add(node)
 
     def _domain(self, edge: Edge) -> Node | None:
-        """The state within which all is left and entered anew. `None` if the root is, too."""
+        """The state within which the transition stays, or `None` if it leaves the root too."""
         if edge not in self._domains:
             source, targets = edge.source, self._resolve(edge.targets)
             domain: Node | None = source
@@ -238,17 +245,17 @@ def _leave(plan: Plan, node: Node) -> None:
     plan.note("exit", node.path or node.id)
     plan.call(node.exit)
     if node.delays or node.invokes:
-        plan.chore("abandon", node)
+        plan.engine_call("cancel_activities", node)
 
 
 def _enter(plan: Plan, node: Node, by_default: bool) -> None:
     plan.note("enter", node.path or node.id)
     plan.call(node.entry)
     for event in node.delays:
-        plan.chore("arm", node, event)
+        plan.engine_call("start_timer", node, event)
     for id, call in node.invokes.items():
         plan.note("invoke", call.name)
-        plan.chore("invoke", node, id)
+        plan.engine_call("invoke", node, id)
     if by_default:
         plan.call(node.initial_actions)
 
@@ -257,11 +264,11 @@ def _complete(plan: Plan, final: Node, masks: Masks, active: int) -> bool:
     """Raise the done events that entering `final` brings. Returns whether the machine is done."""
     above = final.parent
     if above is not None and above.kind == "compound":
-        plan.chore("raise_event", f"xstate.done.state.{above.id}", final.output)
+        plan.engine_call("raise_event", f"xstate.done.state.{above.id}", final.output)
         above = above.parent
     while above is not None and above.kind == "parallel" and masks.is_done(above, active):
-        plan.chore("raise_event", f"xstate.done.state.{above.id}", None)
+        plan.engine_call("raise_event", f"xstate.done.state.{above.id}", None)
         above = above.parent
     if above is None:
-        plan.chore("finish", final)
+        plan.engine_call("finish", final)
     return above is None

@@ -1,4 +1,4 @@
-"""Knows whether the running code belongs to an instance's step, as its tasks and threads do."""
+"""Detects a call to an instance from inside its own step, which would deadlock."""
 
 from __future__ import annotations
 
@@ -6,30 +6,34 @@ from contextvars import ContextVar
 
 from exeunt.charts import ReentrantStep
 
-_STEP: ContextVar[Stepping | None] = ContextVar("exeunt.step", default=None)
+_STEP: ContextVar[ReentryGuard | None] = ContextVar("exeunt.step", default=None)
 
 
-class Stepping:
-    """One step. Contexts that are copied within its `with` know of it, until it is over."""
+class ReentryGuard:
+    """Marks code as part of one instance's step, until that step is over.
 
-    __slots__ = ("_lingers", "_token", "key")
+    The mark is a context variable, so tasks and threads that copy the context in the `with` block
+    have it.
+    """
+
+    __slots__ = ("_stays_open", "_token", "key")
 
     def __init__(self, key: tuple[object, str]) -> None:
         self.key: tuple[object, str] | None = key
-        self._lingers = False
+        self._stays_open = False
 
-    def __enter__(self) -> Stepping:
+    def __enter__(self) -> ReentryGuard:
         self._token = _STEP.set(self)
         return self
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         _STEP.reset(self._token)
-        if not self._lingers:
+        if not self._stays_open:
             self.key = None
 
-    def linger(self) -> None:
-        """The step goes on after the block, until it is on disk."""
-        self._lingers = True
+    def keep_open(self) -> None:
+        """Keep the mark after the block, until `end` is called once the step is on disk."""
+        self._stays_open = True
 
     def end(self) -> None:
         self.key = None

@@ -1,4 +1,4 @@
-"""The protocol's side of one session: the SDK's transport, and its loop in a task of its own."""
+"""One HTTP session's protocol side: the SDK's transport, and the task that runs its server loop."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from exeunt import ExitReason, Shutdown
 from exeunt.mcp._calls import Caller, explain, log
-from exeunt.mcp._replay import OwnEvents
+from exeunt.mcp._replay import SessionEventStore
 
-_LAST_WORDS = 0.2  # seconds in which the calls that were cut off can say so themselves
+_REPLY_GRACE = 0.2  # seconds for calls that were cut off to send their own errors
 
 
 class Connection:
@@ -30,7 +30,7 @@ class Connection:
         self.transport = StreamableHTTPServerTransport(
             mcp_session_id=caller.session,
             is_json_response_enabled=manager.json_response,
-            event_store=manager.event_store and OwnEvents(manager.event_store),
+            event_store=manager.event_store and SessionEventStore(manager.event_store),
             security_settings=manager.security_settings,
             retry_interval=manager.retry_interval,
         )
@@ -38,8 +38,8 @@ class Connection:
         self._reason: ExitReason | None = None
         self._ending = asyncio.Event()
         self._posts = 0
-        self._quiet = asyncio.Event()
-        self.task = asyncio.create_task(self._live(manager.app, state), context=context)
+        self._posts_done = asyncio.Event()
+        self.task = asyncio.create_task(self._serve(manager.app, state), context=context)
 
     def end(self, reason: ExitReason) -> None:
         self._reason = self._reason or reason
@@ -54,15 +54,18 @@ class Connection:
         finally:
             self._posts -= 1
             if self._reason and not self._posts:
-                self._quiet.set()
+                self._posts_done.set()
 
     def _why_cut(self) -> ExitReason | None:
-        """The SDK's streams also end by themselves, on a DELETE and when uvicorn is signalled."""
+        """The reason why this session's streams are ending, if they are.
+
+        The SDK also ends them by itself, on a DELETE and when uvicorn gets a signal.
+        """
         if self._reason is None and self.transport.is_terminated:
             return Shutdown("closed")
         return self._reason or (Shutdown() if AppStatus.should_exit else None)
 
-    async def _live(self, server: Any, state: object) -> None:
+    async def _serve(self, server: Any, state: object) -> None:
         async def serve() -> None:
             await serve_loop(server, *streams, lifespan_state=state, session_id=self.caller.session)
             self.end(Shutdown("closed"))
@@ -72,8 +75,8 @@ class Connection:
                 group.start_soon(serve)
                 self.connected.set()
                 await self._ending.wait()
-                with anyio.move_on_after(_LAST_WORDS if self._posts else 0):
-                    await self._quiet.wait()
+                with anyio.move_on_after(_REPLY_GRACE if self._posts else 0):
+                    await self._posts_done.wait()
                 await self.transport.terminate()
                 group.cancel_scope.cancel()
         except Exception:
@@ -83,7 +86,7 @@ class Connection:
 
 
 class _Exchange:
-    """One POST. If its stream of events is cut before the answer, an error takes that place."""
+    """Wraps one POST. If its event stream is cut off before the answer, it sends an error."""
 
     __slots__ = ("_body", "_last", "_receive", "_send", "_streaming", "_why_cut")
 

@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from exeunt import Shutdown, StartError
-from exeunt.mcp._calls import CALLER, LONGEST_CUT, Caller, log
+from exeunt.mcp._calls import CALLER, LONGEST_CANCEL_WAIT, Caller, log
 from exeunt.mcp._connection import Connection
 from exeunt.sessions import NoSession, SessionRefused, Sessions
 
@@ -23,7 +23,7 @@ SESSION_HEADER = b"mcp-session-id"
 
 
 class Router:
-    """For the revisions that have sessions."""
+    """Routes the HTTP requests of the protocol revisions that have sessions."""
 
     def __init__(self, manager: Any, state: object, sessions: Sessions[Any]) -> None:
         self._manager = manager
@@ -42,7 +42,7 @@ class Router:
             connection.end(Shutdown())
         if connections:
             tasks = [connection.task for connection in connections]
-            if stuck := (await asyncio.wait(tasks, timeout=LONGEST_CUT))[1]:
+            if stuck := (await asyncio.wait(tasks, timeout=LONGEST_CANCEL_WAIT))[1]:
                 log.error(
                     "Tools of %d sessions ignore their cancellation, and are left", len(stuck)
                 )
@@ -55,7 +55,7 @@ class Router:
         caller = Caller(user, id)
         try:
             # Only a call keeps a session busy. An open stream or a slow body does not.
-            with self._sessions.use(id, caller.of_sessions):
+            with self._sessions.use(id, caller.session_owner):
                 connection = self._connections[id]
         except (NoSession, KeyError):
             await _error(404, INVALID_REQUEST, "Session not found")(scope, receive, send)
@@ -64,17 +64,21 @@ class Router:
         if scope["method"] == "POST":
             await connection.post(scope, receive, send)
         elif scope["method"] == "DELETE":
-            answer = await _held_back(connection, scope, receive)
+            answer = await _buffered_response(connection, scope, receive)
             if connection.transport.is_terminated:
                 with suppress(NoSession):
-                    await self._sessions.close(id, caller.of_sessions)
+                    await self._sessions.close(id, caller.session_owner)
             for message in answer:
                 await send(message)
         else:
             await connection.transport.handle_request(scope, receive, send)
 
     async def _open(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
-        """The SDK answers first, but the client hears of it only once the session has started."""
+        """Handle a request with no session id, and start a session if the SDK accepts it.
+
+        The SDK's response is buffered, so that the client gets it only once the session has
+        started.
+        """
         id = str(caller.session)
         connection = Connection(self._manager, self._state, caller, self._context.copy())
         self._connections[id] = connection
@@ -83,7 +87,7 @@ class Router:
         opened = False
         try:
             await connection.connected.wait()
-            answer = await _held_back(connection, scope, receive)
+            answer = await _buffered_response(connection, scope, receive)
             if not caller.opening:
                 opened = await self._open_unless_abandoned(caller, receive)
         except SessionRefused as refusal:
@@ -101,14 +105,14 @@ class Router:
             await send(message)
 
     async def _open_unless_abandoned(self, caller: Caller, receive: Receive) -> bool:
-        """No one would have the id of a session whose client has given up waiting."""
+        """Open the session, unless the client disconnects first, since no one would have its id."""
 
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             opening.cancel()
 
-        opening = asyncio.create_task(self._sessions.open(caller.of_sessions, id=caller.session))
+        opening = asyncio.create_task(self._sessions.open(caller.session_owner, id=caller.session))
         watching = asyncio.create_task(watch())
         try:
             await asyncio.wait([opening])
@@ -118,9 +122,9 @@ class Router:
         return not opening.cancelled() and bool(opening.result())
 
     def _disconnected(self, caller: Caller, task: object) -> None:
-        """If the protocol's loop has failed, its session is still open, and of no more use."""
+        """Forget a connection, and close its session if a failed server loop has left that open."""
         del self._connections[id := str(caller.session)]
-        with suppress(NoSession), self._sessions.use(id, caller.of_sessions) as ref:
+        with suppress(NoSession), self._sessions.use(id, caller.session_owner) as ref:
             ref.drain(Shutdown("closed"))
 
 
@@ -129,7 +133,9 @@ def user_of(scope: Scope) -> object:
     return authorization_context(user) if isinstance(user, AuthenticatedUser) else None
 
 
-async def _held_back(connection: Connection, scope: Scope, receive: Receive) -> list[Message]:
+async def _buffered_response(
+    connection: Connection, scope: Scope, receive: Receive
+) -> list[Message]:
     messages: list[Message] = []
 
     async def keep(message: Message) -> None:

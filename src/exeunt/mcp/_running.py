@@ -17,10 +17,10 @@ from exeunt.mcp._calls import CALLER, Call, Caller, explain
 from exeunt.mcp._router import Router
 from exeunt.sessions import NoSession, SessionEnded, SessionRefused, Sessions
 
-_LOOK_EVERY = 0.1
+_POLL_EVERY = 0.1
 
 
-class Running:
+class RunningHost:
     def __init__(self, manager: Any, state: object, sessions: Sessions[Any]) -> None:
         self.sessions = sessions
         self.router = Router(manager, state, sessions)
@@ -34,7 +34,7 @@ class Running:
     def is_busy(self) -> bool:
         return bool(self._calls)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, SessionEnded):
             self._loop.call_soon_threadsafe(self.router.session_ended, event.id, event.reason)
 
@@ -45,7 +45,7 @@ class Running:
         call = Call(self.sessions, caller)
         if caller.session is not None and not caller.opening:
             try:
-                call.use(caller.session, caller.of_sessions)
+                call.use(caller.session, caller.session_owner)
             except NoSession:
                 return _refuse(request, "The session has ended.")
         self._calls.add(call)
@@ -61,11 +61,16 @@ class Running:
         return asyncio.shield(self._closing)
 
     async def end(self) -> None:
-        """The lifespan is over. Unless that is a shutdown, the client on stdio has closed."""
+        """Shut down at the end of the lifespan.
+
+        If no shutdown has begun, the client on stdio has closed, so its session ends as closed.
+        """
         direct = self._direct
         if self._closing is None and direct and direct.done() and not direct.exception():
             with suppress(NoSession):
-                await self.sessions.close(str(direct.result().session), direct.result().of_sessions)
+                await self.sessions.close(
+                    str(direct.result().session), direct.result().session_owner
+                )
         await self.shutdown()
 
     async def _close(self) -> None:
@@ -75,14 +80,17 @@ class Running:
         await asyncio.gather(self.sessions.shutdown(), self.router.close())
 
     def _watch(self) -> None:
-        """uvicorn waits for every open request before it ends a lifespan, so that is too late."""
+        """Poll uvicorn's exit flag, and shut down once it is set.
+
+        The end of the lifespan would be too late, since uvicorn first waits for every open request.
+        """
         server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-        self._watcher = self._loop.call_later(_LOOK_EVERY, self._watch)
+        self._watcher = self._loop.call_later(_POLL_EVERY, self._watch)
         if getattr(server, "should_exit", False):
             self.shutdown()
 
     async def _direct_caller(self) -> Caller:
-        """A request that did not come by HTTP. Its connection is the one session."""
+        """The caller of a request on stdio or in process. All of those share one session."""
         self._direct = self._direct or self._loop.create_task(self._open_direct())
         try:
             return await asyncio.shield(self._direct)
@@ -91,9 +99,9 @@ class Running:
 
     async def _open_direct(self) -> Caller:
         caller = Caller(None, None)
-        caller.session = await self.sessions.open(caller.of_sessions)
+        caller.session = await self.sessions.open(caller.session_owner)
         with suppress(NoSession):
-            self.sessions.use(caller.session, caller.of_sessions).__enter__()  # it never expires
+            self.sessions.use(caller.session, caller.session_owner).__enter__()  # it never expires
         return caller
 
 

@@ -18,8 +18,8 @@ from exeunt.store._database import Database, Row
 from exeunt.store._errors import StoreError
 from exeunt.store._file_locks import FileLocks, identity_of
 
-_PATIENCE = 5.0
-_FORK_WAITS = 0.25
+_PATIENCE = 5.0  # seconds to wait for a lock
+_FORK_WAITS = 0.25  # seconds that a fork waits for transactions to end
 
 _open: WeakSet[Sqlite] = WeakSet()
 _forking = threading.local()
@@ -70,13 +70,17 @@ class Sqlite(Database):
         _open.discard(self)
 
     def interrupt(self) -> None:
-        """A wait for the disk cannot be cut short."""
+        """Does nothing, since a wait for the disk cannot be cut short."""
 
     def in_use(self) -> AbstractContextManager[object]:
         return self._in_use
 
     def begin_writing(self) -> None:
-        """SQLite's lock can be dropped before ours backs it. After a commit in between, retry."""
+        """Begin a transaction, and back up SQLite's write lock with an OFD lock.
+
+        SQLite's lock can be dropped between the two. If another process has committed then, it
+        begins again.
+        """
         locks, deadline = self._locks, time.monotonic() + _PATIENCE
         self._is_writing, is_retry = True, False
         try:
@@ -93,13 +97,13 @@ class Sqlite(Database):
                 if is_sound:
                     return
                 is_retry = True
-                self._set_patience(deadline - time.monotonic())  # the tries share one deadline
+                self._set_busy_timeout(deadline - time.monotonic())  # the tries share one deadline
                 locks.end_writing()
                 if time.monotonic() > deadline:
                     raise BlockingIOError("database is locked")
         finally:
             if is_retry:
-                self._set_patience(_PATIENCE)
+                self._set_busy_timeout(_PATIENCE)
 
     def end_writing(self) -> None:
         self._is_writing = False
@@ -119,7 +123,7 @@ class Sqlite(Database):
                 self._locks.end_reading()
 
     def run_many(self, sql: str, rows: list[Row]) -> None:
-        """As one statement. Each is a wait for the interpreter, which a busy loop makes long."""
+        """Insert 100 rows per statement, since each statement waits for a busy loop's GIL."""
         if len(rows) > 1 and " VALUES " in sql:
             head, _, tail = sql.partition(" VALUES ")
             row, _, tail = tail.partition(")")
@@ -148,7 +152,7 @@ class Sqlite(Database):
     def is_outage(self, error: Exception) -> bool:
         return _code(error) == sqlite3.SQLITE_BUSY
 
-    def explain(self, error: Exception) -> StoreError:
+    def to_store_error(self, error: Exception) -> StoreError:
         if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             return self.damaged(error)
         what = {
@@ -160,7 +164,7 @@ class Sqlite(Database):
         return StoreError(f"{self.label} {what}. ({error})")
 
     def _use_wal(self) -> None:
-        """Of two that switch at once, SQLite refuses one without waiting."""
+        """Switch to WAL, with retries: of two that switch at once, SQLite refuses one."""
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
@@ -172,7 +176,7 @@ class Sqlite(Database):
             else:
                 return
 
-    def _set_patience(self, seconds: float) -> None:
+    def _set_busy_timeout(self, seconds: float) -> None:
         self.run(f"PRAGMA busy_timeout = {max(0, round(seconds * 1000))}")
 
     def _let_go(self) -> None:

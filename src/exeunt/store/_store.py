@@ -12,12 +12,12 @@ from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, OnLost
 from exeunt.store._sqlite import Sqlite
 from exeunt.store._stream import Stream, check_name
-from exeunt.store._writer import Writer
+from exeunt.store._writer import WriterThread
 
 
 @final
 class Store:
-    """`async with Store(url) as store`. It works on a thread of its own, off the loop.
+    """A database of streams: `async with Store(url) as store`. Its I/O runs on its own thread.
 
     Args:
         url: `sqlite:///relative.db`, `sqlite:////absolute.db` or `postgresql://...`.
@@ -25,12 +25,12 @@ class Store:
 
     def __init__(self, url: str) -> None:
         self._database = _database(url)
-        self._opened: Writer | None = None
+        self._opened: WriterThread | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened is not None:
             raise RuntimeError("A store can be entered only once. Make a new one.")
-        self._opened = writer = Writer(self._database)
+        self._opened = writer = WriterThread(self._database)
         try:
             await writer.submit("read", None, lambda: None)  # which connects
         except BaseException:
@@ -42,7 +42,7 @@ class Store:
         await self._writer.close()
 
     def stream(self, name: str, kind: str, on_lost: OnLost | None = None) -> Stream:
-        """A name belongs to the `kind` of writer that first claims it.
+        """The stream called `name`, not yet claimed. A name is tied to its first claimer's `kind`.
 
         Args:
             on_lost: Is called on the claimer's loop if the claim is lost: with `Fenced` if another
@@ -63,7 +63,7 @@ class Store:
         return sorted(name for (name,) in rows)
 
     @property
-    def _writer(self) -> Writer:
+    def _writer(self) -> WriterThread:
         if self._opened is None:
             raise StoreError(f"{self._database.label} is not open. Use it inside `async with`.")
         return self._opened

@@ -1,8 +1,8 @@
-"""A task as an item of the store.
+"""Converts a task to an item of the store, and back.
 
-Format 1 has a fixed set of keys, since its first reader refuses any other. So an unfinished task
-keeps the fields in `_WHILE_UNFINISHED` in place of the result that it has not yet, and output that
-was cut has one character more than a task shows.
+Format 1 has a fixed set of keys, since Exeunt 0.1 refuses any other. So an unfinished task, which
+has no result yet, stores the fields in `_WHILE_UNFINISHED` under "result". And truncation has no
+flag: output that was cut is stored with one character more than a task shows.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from exeunt.store._values import CheckedDict
-from exeunt.swarm._board import Entry
+from exeunt.swarm._table import TaskEntry
 from exeunt.swarm._task import UNFINISHED, Tail
 
 _KEYS = (
@@ -21,8 +21,12 @@ _KEYS = (
 _WHILE_UNFINISHED = ("handoffs", "mark", "is_cancelled")
 
 
-def to_item(entry: Entry, changes: dict[str, Any]) -> dict[str, Any]:
-    """Each field is within its own limit, so whatever they come to together can be stored."""
+def to_item(entry: TaskEntry, changes: dict[str, Any]) -> dict[str, Any]:
+    """The item for `entry` with `changes` applied.
+
+    Each field has been checked against its own limit, so the store's limit is not applied to the
+    whole.
+    """
     item = CheckedDict({name: getattr(entry, name) for name in (*_KEYS, *_WHILE_UNFINISHED)})
     item.update(changes)
     extras = {name: value for name in _WHILE_UNFINISHED if (value := item.pop(name))}
@@ -32,8 +36,8 @@ def to_item(entry: Entry, changes: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def to_entry(item: dict[str, Any]) -> Entry:
+def to_entry(item: dict[str, Any]) -> TaskEntry:
     fields: dict[str, Any] = item | {"output": Tail(item["output"]), "inbox": tuple(item["inbox"])}
     if item["status"] in UNFINISHED:
         fields |= {"result": None} | (item["result"] or {})
-    return Entry(**fields)
+    return TaskEntry(**fields)

@@ -1,4 +1,4 @@
-"""Which tasks there are, and which have a slot or a place in line. It does no I/O."""
+"""The swarm's tasks and teams in memory, with each team's slots and queue. It does no I/O."""
 
 from __future__ import annotations
 
@@ -20,33 +20,33 @@ _READ = [one.name for one in fields(Task)]
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """One launch, from before its member exists until that has settled."""
+    """One launch of a task, from before its member exists until that member has settled."""
 
     member: Ref[Any] | None = None
     outcome: Outcome | None = None
-    stop_for: Literal["handoff", "cancel", "close"] | None = None
-    was_asked: bool = False  # to stop, before it had its outcome
+    stop_for: Literal["handoff", "cancel", "close"] | None = None  # why it is being stopped
+    was_asked: bool = False  # it had been asked to stop when its outcome came
     begun: bool = False
-    halted_for: Literal["cancel", "close"] | None = None  # ahead of the turn that sets `stop_for`
+    halted_for: Literal["cancel", "close"] | None = None  # set by `halt`, ahead of `stop_for`
     kill: asyncio.TimerHandle | None = None
     stuck: bool = False
     readers: list[Deferred[str | None]] = field(default_factory=list)  # of its inbox
-    on_exit: Deferred[None] | None = None  # its own request for a handoff
+    on_exit: Deferred[None] | None = None  # its own call of `handoff`, answered at its exit
 
 
 @dataclass(slots=True, eq=False)
-class Claim:
-    """A handoff under way. Its successor is on no board, so dropping this frees all."""
+class HandoffClaim:
+    """A handoff under way. Its successor is not in the table yet, so dropping this aborts it."""
 
-    successor: Entry
+    successor: TaskEntry
     answer: Deferred[Task] | None
-    limit: Deadline
-    deadline: Timer | None = None
+    deadline: Deadline
+    timer: Timer | None = None
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
-    """A task, with all that the swarm keeps for it."""
+class TaskEntry:
+    """The swarm's mutable record of one task. `_items` stores its fields by name."""
 
     id: str
     team: str
@@ -70,7 +70,7 @@ class Entry:
     handoffs: int = 0  # that members have made, in the chain that led to it
     is_cancelled: bool = False  # it is not to run again, even if its swarm dies before it settles
     run: Run | None = None
-    claim: Claim | None = None
+    claim: HandoffClaim | None = None
 
     @property
     def is_final(self) -> bool:
@@ -88,26 +88,33 @@ class Entry:
 
 @dataclass(slots=True, eq=False)
 class Team:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, TaskEntry] = field(default_factory=dict)
     slots: set[int] = field(default_factory=set)
-    queue: OrderedDict[int, Entry] = field(default_factory=OrderedDict)
+    queue: OrderedDict[int, TaskEntry] = field(default_factory=OrderedDict)
     unfinished: int = 0
 
 
-class Board:
+class TaskTable:
+    """Every task and team that the swarm knows.
+
+    Once it is loaded, only the coordinator changes it. `Swarm` also reads it directly, to answer a
+    call whose timeout passes while the coordinator is busy, and uses `is_closing` and `halt` to act
+    ahead of the coordinator's mailbox.
+    """
+
     def __init__(self, limits: Limits) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TaskEntry] = {}
         self.teams: dict[str, Team] = {}
-        self.orphans: dict[str, Entry] = {}  # unfinished, and from an earlier swarm
-        self.is_closing = False  # set ahead of the coordinator's backlog, which then adds nothing
-        # Stops a task's member, or with `None` every one, ahead of that backlog too.
-        self.halt: Callable[[Entry | None], object] = lambda entry: None
+        self.orphans: dict[str, TaskEntry] = {}  # unfinished, and from an earlier swarm
+        self.is_closing = False  # once set, calls that are still in the mailbox add no work
+        # Stops a task's member, or with `None` every member, without waiting for a turn.
+        self.halt: Callable[[TaskEntry | None], object] = lambda entry: None
         self._limits = limits
-        self._finished: deque[Entry] = deque()
+        self._finished: deque[TaskEntry] = deque()
         self._busy_teams = 0
         self._number = 0
 
-    def find(self, id: str) -> Entry:
+    def find(self, id: str) -> TaskEntry:
         if not isinstance(id, str) or id not in self.entries:
             raise SwarmError(f"There is no task {id!r:.100}. Use the id that spawn gave.")
         return self.entries[id]
@@ -116,9 +123,12 @@ class Board:
         team = self.teams.get(name)
         return [entry.read() for entry in list(team.entries.values())] if team else []
 
-    def draft(self, team: str, agent: str, text: str, seat: int | None = None) -> Entry:
+    def new_entry(self, team: str, agent: str, text: str, seat: int | None = None) -> TaskEntry:
+        """Make an entry, which is not in the table until `add`."""
         self._number += 1
-        return Entry(secrets.token_hex(8), team, agent, text, self._number, seat or self._number)
+        return TaskEntry(
+            secrets.token_hex(8), team, agent, text, self._number, seat or self._number
+        )
 
     def has_slot(self, name: str) -> bool:
         team = self.teams.get(name)
@@ -134,7 +144,7 @@ class Board:
             raise SwarmError(f"The team {name!r} and its queue of {len(team.queue):,} are full.")
         return at_once
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: TaskEntry) -> None:
         team = self.teams.get(entry.team) or self.teams.setdefault(entry.team, Team())
         self.entries[entry.id] = team.entries[entry.id] = entry
         self._number = max(self._number, entry.number)
@@ -144,7 +154,7 @@ class Board:
             self._busy_teams += not team.unfinished
             team.unfinished += 1
 
-    def seat(self, entry: Entry) -> None:
+    def seat(self, entry: TaskEntry) -> None:
         """Give it the slot or the place in line that its status calls for."""
         team = self.teams[entry.team]
         if entry.status == "running":
@@ -153,17 +163,17 @@ class Board:
         else:
             team.queue[entry.seat] = entry
 
-    def unseat(self, entry: Entry) -> None:
+    def unseat(self, entry: TaskEntry) -> None:
         team = self.teams[entry.team]
         team.queue.pop(entry.seat, None)
         team.slots.discard(entry.seat)
 
-    def next_in_line(self, name: str) -> Entry | None:
+    def next_in_line(self, name: str) -> TaskEntry | None:
         team = self.teams.get(name)
         return next(iter(team.queue.values()), None) if team and self.has_slot(name) else None
 
-    def retire(self, entry: Entry) -> Entry | None:
-        """It has become final. Returns the oldest finished task, if that is now forgotten."""
+    def retire(self, entry: TaskEntry) -> TaskEntry | None:
+        """Note that a task is final. Returns the oldest finished task, if that is now forgotten."""
         team = self.teams[entry.team]
         team.unfinished -= 1
         self._busy_teams -= not team.unfinished
@@ -177,7 +187,7 @@ class Board:
             del self.teams[oldest.team]
         return oldest
 
-    def heir(self, id: str) -> Entry | None:
+    def latest_successor(self, id: str) -> TaskEntry | None:
         """The task that this one has become, through any number of handoffs."""
         entry = self.entries.get(id)
         while entry is not None and entry.successor is not None:
