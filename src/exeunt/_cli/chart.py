@@ -10,9 +10,10 @@ from typing import IO, Any
 
 import click
 
+from exeunt._text import one_line
 from exeunt.charts import ChartError, Instance, Machine, Result, Step, StepError, _render, _text
 from exeunt.charts._binding import is_built_in
-from exeunt.charts._errors import hint, printable, show
+from exeunt.charts._errors import brief, hint
 from exeunt.charts._lint import lint as find_faults
 from exeunt.charts._parse import parse
 from exeunt.charts._tree import Tree
@@ -42,7 +43,7 @@ def lint(file: IO[bytes]) -> None:
         if not faults:
             _stand_in(config, parse(config), ())  # which checks the built-in callbacks
     for fault in faults:
-        click.echo(f"{printable(file.name)}: {fault}")
+        click.echo(f"{one_line(file.name)}: {fault}")
     if faults:
         raise SystemExit(1)
     click.echo("No faults found.")
@@ -117,7 +118,7 @@ def _reading(file: IO[bytes]) -> Iterator[Any]:
     try:
         yield _text.decode(file.read(_text.LARGEST + 1))
     except (ValueError, StepError) as error:
-        raise BadChart(f"{printable(file.name)}: {error}") from None
+        raise BadChart(f"{one_line(file.name)}: {error}") from None
 
 
 def _stand_in(config: Any, tree: Tree, false: tuple[str, ...]) -> Machine[Any]:
@@ -128,7 +129,7 @@ def _stand_in(config: Any, tree: Tree, false: tuple[str, ...]) -> Machine[Any]:
             values = {"guard": call.name not in false, "service": call.name, "delay": _NAMED_DELAY}
             tables[_TABLES[call.kind]][call.name] = partial(_give, values.get(call.kind))
     for name in set(false) - set(tables["guards"]):
-        raise ChartError(f"It has no guard {show(name)}.{hint(name, tables['guards'])}")
+        raise ChartError(f"It has no guard {brief(name)}.{hint(name, tables['guards'])}")
     return Machine(config, **tables)
 
 
@@ -138,4 +139,4 @@ def _give(value: object, step: Step[Any]) -> object:
 
 def _where(instance: Instance[Any]) -> str:
     status = "" if instance.status == "active" else f" ({instance.status})"
-    return printable(", ".join(instance.states)) + status
+    return one_line(", ".join(instance.states)) + status

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from exeunt._cli.inspector import activity, ask, one_line
-from exeunt._runtime import printable
+from exeunt._text import printable
 
 _DEEPEST_INDENT = 40
 

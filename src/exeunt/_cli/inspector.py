@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from exeunt._runtime import printable
 from exeunt._runtime.inspection import folder
+from exeunt._text import printable
 
 _PATIENCE = 15
 

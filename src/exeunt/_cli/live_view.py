@@ -16,7 +16,7 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import DataTable, Footer, Input, Static
 
 from exeunt._cli.inspector import activity, ask, one_line
-from exeunt._runtime import printable
+from exeunt._text import printable
 
 ROWS = 200
 

@@ -15,7 +15,7 @@ import click
 
 from exeunt import Actor, ShutdownIncomplete, System, _forks
 from exeunt._cli import swarm_file
-from exeunt._runtime import printable
+from exeunt._text import printable
 from exeunt.store import StoreError
 from exeunt.swarm import Command, Swarm, SwarmError, Task
 from exeunt.swarm._task import LONGEST_OUTPUT

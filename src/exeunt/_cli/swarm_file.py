@@ -12,7 +12,8 @@ import click
 
 from exeunt import OnProcess, OnThread, System
 from exeunt._cli.target import WrongTarget, find
-from exeunt.charts._errors import hint, printable
+from exeunt._text import one_line
+from exeunt.charts._errors import hint
 from exeunt.swarm import Agent, Command, Swarm
 
 LARGEST = 2**20
@@ -45,7 +46,7 @@ def read(path: Path) -> tuple[dict[str, Agent | Command], dict[str, Any]]:
         try:
             yield
         except (TypeError, ValueError, ImportError, RecursionError, WrongTarget) as error:
-            raise BadFile(printable(f"{path}: {key}{': ' * bool(key)}{error}")) from None
+            raise BadFile(one_line(f"{path}: {key}{': ' * bool(key)}{error}")) from None
 
     with at(""):
         settings = tomllib.loads(_text_of(path))

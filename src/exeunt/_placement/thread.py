@@ -28,11 +28,11 @@ from exeunt._runtime import (
     exits,
     keep_from_forks,
     log,
-    printable,
     serve_until,
     signals,
     thread_stack,
 )
+from exeunt._text import printable
 
 _PING_TIMEOUT = 0.1
 

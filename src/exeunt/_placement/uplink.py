@@ -43,13 +43,13 @@ from exeunt._runtime import (
     end_untracked,
     is_safe_at,
     keep_from_forks,
-    printable,
     serve_until,
     show,
     signals,
     spawning,
     walk,
 )
+from exeunt._text import printable
 
 RELEASE_GRACE = 1.0
 

@@ -39,7 +39,7 @@ from exeunt._runtime.base.guarded import (
     socket_pair,
 )
 from exeunt._runtime.base.interrupts import Interrupted, is_safe_at, waits_for_actor_code
-from exeunt._runtime.base.text import printable, seconds, show, thread_stack
+from exeunt._runtime.base.text import seconds, show, thread_stack
 from exeunt._runtime.kernel import BEGUN, CURRENT, DEFERRED, IS_COMPILED, QUEUED, Failed, Handler
 from exeunt._runtime.lifecycle import exits, explanations, links, signals, spawning, turns
 from exeunt._runtime.lifecycle.cell import Args, Cell, ChildRecord
@@ -157,7 +157,6 @@ __all__ = [
     "keep_from_forks",
     "links",
     "log",
-    "printable",
     "raises",
     "require_posix",
     "run",

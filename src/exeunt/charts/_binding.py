@@ -8,7 +8,7 @@ from typing import Any
 
 from exeunt.charts import _shapes as shapes
 from exeunt.charts._copies import detach
-from exeunt.charts._errors import ChartError, hint, show
+from exeunt.charts._errors import ChartError, brief, hint
 from exeunt.charts._step import Raise, SendParent, SendTo, Step
 from exeunt.charts._tree import Call, Tree
 
@@ -42,7 +42,7 @@ def bind(tree: Tree, tables: Tables) -> None:
         kinds = _TABLES_BY_KIND[call.kind]
         found = [table for table in kinds if call.name in tables[table]]
         if len(found) > 1:
-            raise ChartError(f"{show(call.name)} is in both {' and '.join(found)}.", call.place)
+            raise ChartError(f"{brief(call.name)} is in both {' and '.join(found)}.", call.place)
         if found and not call.operands:
             call.kind, call.function = kinds[found[0]], tables[found[0]][call.name]
             if isinstance(call.params, (dict, list)) and call.kind != "service":
@@ -52,7 +52,7 @@ def bind(tree: Tree, tables: Tables) -> None:
         else:
             known = [name for table in kinds for name in tables[table]]
             advice = f"Add it to {' or '.join(kinds)}.{hint(call.name, known)}"
-            raise ChartError(f"Nothing is bound to {show(call.name)}. {advice}", call.place)
+            raise ChartError(f"Nothing is bound to {brief(call.name)}. {advice}", call.place)
 
 
 def _with_own_params(function: Callable[[Step[Any]], Any]) -> Callable[[Step[Any]], Any]:
@@ -69,9 +69,9 @@ def _with_own_params(function: Callable[[Step[Any]], Any]) -> Callable[[Step[Any
 
 
 def check_callback(table: str, name: object, function: object) -> None:
-    where = f"{table}[{show(name)}]"
+    where = f"{table}[{brief(name)}]"
     if not callable(function):
-        raise TypeError(f"{where} is {show(function)}. Give a function that takes a Step.")
+        raise TypeError(f"{where} is {brief(function)}. Give a function that takes a Step.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{where} is a generator, so it would never run. Return a list.")
     # Whatever an action returns is an effect, so no step could tell that it was meant to run.
@@ -90,7 +90,7 @@ def _bind_built_in(tree: Tree, call: Call) -> None:
         call.params = tree.find(path)
         if call.params is None:
             known = (node.path for node in tree.nodes)
-            raise ChartError(f"There is no state {show(path)}.{hint(path, known)}", place)
+            raise ChartError(f"There is no state {brief(path)}.{hint(path, known)}", place)
         return
     if params.get("delay") is not None:
         raise ChartError("This is not supported. Use 'after'.", shapes.at(place, "delay"))

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from exeunt._text import one_line
 from exeunt.charts._copies import check_bounded, is_record
-from exeunt.charts._errors import ChartError, printable, show
+from exeunt.charts._errors import ChartError, brief
 from exeunt.charts._step import Step
 from exeunt.charts._values import flatten
 
@@ -24,7 +25,7 @@ def cel(expression: str) -> Callable[[Step[Any]], bool]:
     fails the step. It needs the extra `cel`.
     """
     if not isinstance(expression, str) or len(expression) > LONGEST:
-        raise ChartError(f"{show(expression)} is not a string of up to {LONGEST:,} characters.")
+        raise ChartError(f"{brief(expression)} is not a string of up to {LONGEST:,} characters.")
     return _Expression(expression)
 
 
@@ -41,8 +42,8 @@ class _Expression:
         try:
             self._program = self._environment.compile(text)
         except RuntimeError as error:
-            why = printable(str(error).partition("\n")[0])
-            raise ChartError(f"{show(text)} is not a CEL expression: {why}") from None
+            why = one_line(str(error).partition("\n")[0])
+            raise ChartError(f"{brief(text)} is not a CEL expression: {why}") from None
 
     def __call__(self, step: Step[Any]) -> bool:
         scope = {"values": step.scope.values, "cancelled": step.scope.cancelled}

@@ -9,7 +9,7 @@ from typing import Any
 
 from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import detach
-from exeunt.charts._errors import show
+from exeunt.charts._errors import brief
 from exeunt.charts._scope import Scope
 from exeunt.charts._shapes import milliseconds
 from exeunt.charts._state import NO_ACTIVITIES, Activities, Activity, Extras, InstanceState
@@ -111,7 +111,7 @@ class StepRun:
         if self.budget < 0:
             raise self.failed(
                 f"it was not stable after {MOST_MICROSTEPS:,} microsteps. Look for a cycle of "
-                f"'always' or raised events through {show(self.configuration.paths)}."
+                f"'always' or raised events through {brief(self.configuration.paths)}."
             )
 
     # Transitions.
@@ -184,7 +184,7 @@ class StepRun:
                 if not isinstance(value, type(self.context)):
                     self._check_ready(call, value)
                     wanted = f"the new context, a {type(self.context).__name__}"
-                    raise self.failed(f"{_name(call)} returned {show(value)}, not {wanted}.", call)
+                    raise self.failed(f"{_name(call)} returned {brief(value)}, not {wanted}.", call)
                 self.context = value
             elif type(value) in _SPECIAL:
                 self._emit(value)
@@ -241,7 +241,7 @@ class StepRun:
         call = node.delays[event]
         value = call.params if call.function is None else self.call(call)
         if (delay := milliseconds(value)) is None:
-            raise self.failed(f"{_name(call)} is {show(value)}, not 0 or more milliseconds.")
+            raise self.failed(f"{_name(call)} is {brief(value)}, not 0 or more milliseconds.")
         self._add(node, Delay(str(self.extras.serial + 1), event, delay))
 
     def _invoke(self, node: Node, id: str) -> None:
@@ -273,7 +273,7 @@ class StepRun:
             return Invocation(token, id, step, call.function, None)
         machine = self.call(call)
         if not hasattr(machine, "_planner"):
-            raise self.failed(f"{_name(call)} returned {show(machine)}, not a Machine.")
+            raise self.failed(f"{_name(call)} returned {brief(machine)}, not a Machine.")
         return Invocation(token, id, step, None, machine)
 
     # Errors.
@@ -292,7 +292,7 @@ class StepRun:
             raise cause
         if call is not None and call.kind == "guard":
             self.log.append((call, "unknown"))
-        raised = f"{_name(call)} raised {show(cause)}" if call and cause else None
+        raised = f"{_name(call)} raised {brief(cause)}" if call and cause else None
         if call and isinstance(cause, NotReady):
             raised = f"{_name(call)} {cause}"
         if ending := self.scope._ending():
@@ -307,7 +307,7 @@ class StepRun:
     def _error(
         self, cls: Callable[[str], StepError], outcome: Outcome, why: str, call: Call | None
     ) -> StepError:
-        error = cls(f"{show(self.first.type)} changed nothing: {why}")
+        error = cls(f"{brief(self.first.type)} changed nothing: {why}")
         error.trace = Trace(self.first.type, outcome, self.log, call)
         return error
 
@@ -322,11 +322,11 @@ def require_ready(value: Any) -> Any:
         if inspect.iscoroutine(value):
             value.close()
         advice = "but a step never waits. Await it in a service, or before the event is fired"
-        raise NotReady(f"returned an awaitable, {show(value)}, {advice}")
+        raise NotReady(f"returned an awaitable, {brief(value)}, {advice}")
     if inspect.isgenerator(value):
         raise NotReady("returned a generator, which would never run. Return the answer itself")
     return value
 
 
 def _name(call: Call) -> str:
-    return f"the {call.kind} {show(call.name)}"
+    return f"the {call.kind} {brief(call.name)}"

@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from exeunt._text import one_line
+
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 200
 _MOST_CHOICES = 500  # comparing with more would make a refusal slow
@@ -15,7 +17,7 @@ class ChartError(ValueError):
     """A config or a snapshot is wrong. `place` says where, as in `states.cart.on.PAY.target`."""
 
     def __init__(self, message: str, place: str = "") -> None:
-        super().__init__(f"{printable(place)}: {message}" if place else message)
+        super().__init__(f"{one_line(place)}: {message}" if place else message)
         self.place = place
 
 
@@ -23,13 +25,9 @@ class ReentrantStep(RuntimeError):
     """A durable handle was called from inside its own step, which would wait for itself."""
 
 
-def show(value: object) -> str:
-    return printable(_BRIEF.repr(value))
-
-
-def printable(text: str) -> str:
-    """Escape line breaks and control characters, so that the text is one line and safe to print."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+def brief(value: object) -> str:
+    """A short `repr`, which does not walk the whole of a large or deep config."""
+    return one_line(_BRIEF.repr(value))
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -38,4 +36,4 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def hint(word: str, choices: Iterable[str]) -> str:
-    return f" Did you mean {show(close)}?" if (close := nearest(word, choices)) else ""
+    return f" Did you mean {brief(close)}?" if (close := nearest(word, choices)) else ""

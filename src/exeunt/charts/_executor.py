@@ -12,7 +12,7 @@ from functools import partial
 
 from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._engine import StepRun, require_ready
-from exeunt.charts._errors import show
+from exeunt.charts._errors import brief
 from exeunt.charts._scope import Scope, UncancellableScope
 from exeunt.charts._state import DEFAULT_EXTRAS, Activity, InstanceState
 from exeunt.charts._step import Event, Invocation, SendParent, SendTo, Step
@@ -60,7 +60,7 @@ def _run_middleware(
 
     def proceed(scope: Scope = outer.scope) -> Result:
         if not isinstance(scope, Scope):
-            raise TypeError(f"proceed() takes a Scope, not {show(scope)}.")
+            raise TypeError(f"proceed() takes a Scope, not {brief(scope)}.")
         try:
             run = inward(
                 UncancellableScope(scope.values)
@@ -86,7 +86,7 @@ def _run_middleware(
     if isinstance(last, StepError):
         raise last
     if not last.configuration.active:
-        raise outer.failed(f"the middleware {show(middleware.name)} did not call proceed().")
+        raise outer.failed(f"the middleware {brief(middleware.name)} did not call proceed().")
     outer.log = last.log
     outer.check()
     return last
@@ -126,7 +126,7 @@ def _deliver(run: StepRun, send: SendTo | None, token: str | None, inbox: Inbox)
         _find(run, token, even_if_left=True) if token else run.extras.activities.invoked(send.to)
     )
     if activity is None or getattr(activity.item, "machine", None) is None:
-        raise run.failed(f"no child machine is running under the id {show(send.to)}.")
+        raise run.failed(f"no child machine is running under the id {brief(send.to)}.")
     if run.extras.hosted:
         run.effects.append(SendTo(activity.item.token, send.event, send.payload))
         return

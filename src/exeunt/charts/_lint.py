@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import takewhile
 
-from exeunt.charts._errors import ChartError, show
+from exeunt.charts._errors import ChartError, brief
 from exeunt.charts._parse import parse
 from exeunt.charts._tree import Call, Edge, Node, Tree
 
@@ -17,7 +17,7 @@ def lint(config: object) -> list[ChartError]:
     tree = parse(config, found)
     shadows = dict(pair for node in tree.nodes for pair in _shadowed(node))
     for edge, earlier in shadows.items():
-        why = f"Shadowed transition: {show(earlier.place)} always comes first."
+        why = f"Shadowed transition: {brief(earlier.place)} always comes first."
         found.append(ChartError(why, edge.place))
     reached = _reachable(tree, shadows)
     for node in tree.nodes:

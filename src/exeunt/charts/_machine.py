@@ -14,7 +14,7 @@ from exeunt.charts import _binding, _paths, _snapshot, _text
 from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import Unbounded, detach, unfold
 from exeunt.charts._engine import MOST_MICROSTEPS, StepRun
-from exeunt.charts._errors import ChartError, hint, show
+from exeunt.charts._errors import ChartError, brief, hint
 from exeunt.charts._executor import Work, end_activity, run_step
 from exeunt.charts._parse import parse
 from exeunt.charts._plans import Planner
@@ -154,7 +154,7 @@ class Machine(CompiledMachine, Generic[C]):
     def _node(self, name: str) -> Node:
         if not isinstance(name, str) or (node := self._tree.find(name)) is None:
             known = (node.path for node in self._tree.nodes)
-            raise ChartError(f"There is no state {show(name)}.{hint(str(name), known)}")
+            raise ChartError(f"There is no state {brief(name)}.{hint(str(name), known)}")
         return node
 
 
@@ -313,7 +313,7 @@ class Instance(Generic[C]):
 def _tables(**tables: object) -> dict[str, Any]:
     for name, table in tables.items():
         if not isinstance(table, Mapping | None):
-            raise TypeError(f"{name}={show(table)} is not a mapping. Give a dict, by name.")
+            raise TypeError(f"{name}={brief(table)} is not a mapping. Give a dict, by name.")
     return {name: dict(table or {}) for name, table in tables.items()}  # type: ignore[call-overload]
 
 
@@ -335,6 +335,6 @@ def _checked(context: Any) -> Any:
         return detach(dict(context))
     if not is_dataclass(context) or isinstance(context, type):
         raise ChartError(
-            f"{show(context)} is not a context. Give a dict or a dataclass.", "context"
+            f"{brief(context)} is not a context. Give a dict or a dataclass.", "context"
         )
     return detach(context)

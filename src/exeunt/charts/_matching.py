@@ -16,7 +16,7 @@ from hashlib import blake2b
 from typing import Any
 
 from exeunt.charts._copies import field_names, is_record
-from exeunt.charts._errors import ChartError, show
+from exeunt.charts._errors import ChartError, brief
 from exeunt.charts._tree import Call, Node
 
 Entry = Mapping[str, Any]
@@ -107,9 +107,9 @@ def match_invokes(node: Node, stored: list[Entry]) -> dict[str, str]:
 
 
 def no_longer_invoked(entry: Entry) -> ChartError:
-    src = f" (of {show(entry['src'])})" if "src" in entry else ""
+    src = f" (of {brief(entry['src'])})" if "src" in entry else ""
     return ChartError(
-        f"The snapshot has {show(entry['invoke'])}{src} running, which the machine no longer "
+        f"The snapshot has {brief(entry['invoke'])}{src} running, which the machine no longer "
         "invokes. Keep that invoke until no stored instance is running it."
     )
 

@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import Any, get_args
 
 from exeunt.charts import _shapes as shapes
-from exeunt.charts._errors import ChartError, hint, show
+from exeunt.charts._errors import ChartError, brief, hint
 from exeunt.charts._shapes import at, each
 from exeunt.charts._tree import Call, Edge, Kind, Node, Tree, can_coexist, join, split
 
@@ -67,7 +67,7 @@ class _Parser:
             id = shapes.name(config["id"], at(place, "id"), "an id")
         node = Node(key, path, id, _kind(config, place, parent), parent, place, len(nodes))
         if self.tree.ids.setdefault(id, node) is not node:
-            raise ChartError(f"Another state has the id {show(id)}. Change one.", at(place, "id"))
+            raise ChartError(f"Another state has the id {brief(id)}. Change one.", at(place, "id"))
         nodes.append(node)
         node.output, node.deep = config.get("output"), config.get("history") == "deep"
         node.entry = self._actions(config.get("entry"), at(place, "entry"))
@@ -88,7 +88,7 @@ class _Parser:
 
     def _initial(self, node: Node, value: object, place: str) -> None:
         if value is None:
-            advice = f"Add one, such as {show(node.children[0].key)}."
+            advice = f"Add one, such as {brief(node.children[0].key)}."
             raise ChartError(f"A state with states needs an initial one. {advice}", place)
         if not isinstance(value, str):
             config = shapes.record(value, place, "an initial state", _TRANSITION)
@@ -96,7 +96,7 @@ class _Parser:
             value, place = config.get("target"), at(place, "target")
         key = shapes.name(value, place, "a state's name")
         if key not in node.states:
-            self._unknown(f"It has no state {show(key)}.{hint(key, node.states)}", place)
+            self._unknown(f"It has no state {brief(key)}.{hint(key, node.states)}", place)
         node.defaults = [node.states.get(key, node.children[0])]
 
     def _default(self, history: Node, value: object) -> None:
@@ -137,7 +137,7 @@ class _Parser:
         src = shapes.name(config.get("src"), at(place, "src"), "a service's or a child's name")
         rivals = self._invoked.setdefault(id, [])
         if any(_runs_beside(rival, node) for rival in rivals[-1:]):
-            raise ChartError(f"Another invoke with the id {show(id)} can run beside it.", place)
+            raise ChartError(f"Another invoke with the id {brief(id)} can run beside it.", place)
         rivals.append(node)
         node.invokes[id] = self._call("service", src, config.get("input"), at(place, "src"))
         self._on(node, f"xstate.done.actor.{id}", config.get("onDone"), at(place, "onDone"))
@@ -168,7 +168,9 @@ class _Parser:
         for a, b in combinations(targets, 2):
             self._count(place)
             if not can_coexist(a, b):
-                raise ChartError(f"{show(a.path)} and {show(b.path)} cannot both be active.", place)
+                raise ChartError(
+                    f"{brief(a.path)} and {brief(b.path)} cannot both be active.", place
+                )
         return targets
 
     def _target(self, source: Node, name: str, place: str) -> Node | None:
@@ -178,7 +180,7 @@ class _Parser:
             siblings = list(source.parent.states) if source.parent else []
             known = [*siblings, *(f".{key}" for key in source.states)]
             known += (f"#{id}" for id in self.tree.ids if len(self._unknown_targets or ()) < 20)
-            self._unknown(f"There is no state {show(name)} here.{hint(name, known)}", place)
+            self._unknown(f"There is no state {brief(name)} here.{hint(name, known)}", place)
         return node
 
     def _unknown(self, message: str, place: str) -> None:

@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any, Protocol
 
 from exeunt.charts._copies import TOO_DEEP, Unbounded, check_bounded
-from exeunt.charts._errors import ChartError, show
+from exeunt.charts._errors import ChartError, brief
 from exeunt.charts._state import InstanceState
 from exeunt.charts._trace import StepError
 from exeunt.charts._tree import Node
@@ -41,7 +41,7 @@ def search(start: _Instance, target: Node) -> list[str] | None:
                 seen.add(key)
                 frontier.append((after, (event, path)))
         if len(seen) > MOST_SEEN:
-            raise ChartError(f"{show(target.path)} was not found within {MOST_SEEN:,} situations.")
+            raise ChartError(f"{brief(target.path)} was not found within {MOST_SEEN:,} situations.")
     return None
 
 

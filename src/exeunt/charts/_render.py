@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from exeunt.charts._errors import printable
+from exeunt._text import one_line
 from exeunt.charts._tree import Call, Edge, Node, Tree
 
 
@@ -95,9 +95,9 @@ def _id(node: Node) -> str:
 
 
 def _for_mermaid(text: str) -> str:
-    return "".join(c if c.isalnum() or c in " .,/-" else f"#{ord(c)};" for c in printable(text))
+    return "".join(c if c.isalnum() or c in " .,/-" else f"#{ord(c)};" for c in one_line(text))
 
 
 def _for_dot(text: str) -> str:
-    escaped = printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    escaped = one_line(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
     return f'"{escaped}"'

@@ -8,7 +8,7 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any, Literal
 
-from exeunt.charts._errors import show
+from exeunt.charts._errors import brief
 
 
 class Scope:
@@ -31,11 +31,11 @@ class Scope:
     def __init__(self, values: Mapping[str, Any] | None = None, timeout: float | None = None):
         if values is not None:
             if not isinstance(values, Mapping):
-                raise TypeError(f"values={show(values)} is not a mapping. Give a dict.")
+                raise TypeError(f"values={brief(values)} is not a mapping. Give a dict.")
             self._values = MappingProxyType(dict(values))
         if timeout is not None:
             if type(timeout) not in (int, float) or not timeout >= 0:
-                raise ValueError(f"timeout={show(timeout)} is not seconds. Give 0 or more.")
+                raise ValueError(f"timeout={brief(timeout)} is not seconds. Give 0 or more.")
             self._deadline, self._may_end = monotonic() + timeout, True
 
     @property
@@ -60,7 +60,7 @@ class Scope:
         return scope
 
     def __repr__(self) -> str:
-        return f"<Scope with {show(list(self._values))}, {self._ending() or 'live'}>"
+        return f"<Scope with {brief(list(self._values))}, {self._ending() or 'live'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the values and the time that is left, but no later `cancel()`."""
@@ -97,5 +97,5 @@ def check_scope(scope: object) -> Scope:
     if scope is None:
         return Scope()
     if not isinstance(scope, Scope):
-        raise TypeError(f"scope={show(scope)} is not a Scope. Write Scope(values={{...}}).")
+        raise TypeError(f"scope={brief(scope)} is not a Scope. Write Scope(values={{...}}).")
     return scope

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from math import isfinite
 from typing import Any
 
-from exeunt.charts._errors import ChartError, nearest, show
+from exeunt.charts._errors import ChartError, brief, nearest
 from exeunt.charts._step import LONGEST_NAME
 
 _MOST_KEYS = 50
@@ -32,7 +32,7 @@ def at(place: str, key: object) -> str:
 
 def mapping(value: object, place: str, what: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
-        raise ChartError(f"{show(value)} is not {what}. Give an object.", place)
+        raise ChartError(f"{brief(value)} is not {what}. Give an object.", place)
     return value
 
 
@@ -67,13 +67,13 @@ def each(value: object, place: str) -> list[tuple[Any, str]]:
 def name(value: object, place: str, what: str) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= LONGEST_NAME:
         advice = f"Give a string of 1 to {LONGEST_NAME} characters."
-        raise ChartError(f"{show(value)} is not {what}. {advice}", place)
+        raise ChartError(f"{brief(value)} is not {what}. {advice}", place)
     return value
 
 
 def choice(value: object, place: str, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
-        raise ChartError(f"{show(value)} is not one of {', '.join(map(repr, choices))}.", place)
+        raise ChartError(f"{brief(value)} is not one of {', '.join(map(repr, choices))}.", place)
     return value
 
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from exeunt.charts._compiled import CompiledMachine
 from exeunt.charts._copies import check_bounded, detach
 from exeunt.charts._engine import StepRun
-from exeunt.charts._errors import ChartError, show
+from exeunt.charts._errors import ChartError, brief
 from exeunt.charts._executor import run_child
 from exeunt.charts._masks import mask_of
 from exeunt.charts._matching import Entry, identify, match_invokes, match_timers, no_longer_invoked
@@ -81,7 +81,7 @@ def _take_activity(activity: Activity, indexes: dict[str, int]) -> dict[str, Any
 def restore(snapshot: Any, run: StepRun) -> None:
     """A `Work`: set the run's state to that in `snapshot`. Only child factories are called."""
     if not isinstance(snapshot, Mapping) or type(snapshot.get("format")) is not int:
-        raise ChartError(f"{show(snapshot)} is not a snapshot. Pass what snapshot() returned.")
+        raise ChartError(f"{brief(snapshot)} is not a snapshot. Pass what snapshot() returned.")
     if snapshot["format"] > FORMAT:
         raise ChartError(
             f"The snapshot has format {snapshot['format']}. Upgrade Exeunt to read it."
@@ -92,18 +92,18 @@ def restore(snapshot: Any, run: StepRun) -> None:
     except ChartError:
         raise
     except (AttributeError, LookupError, NameError, TypeError, ValueError, RecursionError) as error:
-        raise ChartError(f"The snapshot does not fit this machine: {show(error)}") from error
+        raise ChartError(f"The snapshot does not fit this machine: {brief(error)}") from error
 
 
 def _restore(snapshot: Mapping[str, Any], run: StepRun) -> None:
     machine = run.machine
     if snapshot["machine"] != (id := machine._tree.root.id):
-        raise ChartError(f"The snapshot is of {show(snapshot['machine'])}, not {show(id)}.")
+        raise ChartError(f"The snapshot is of {brief(snapshot['machine'])}, not {brief(id)}.")
     active = {node for path in snapshot["states"] for node in _node(machine, path).lineage()}
     for node in active or {machine._tree.root}:
         wanted = {"compound": 1, "parallel": len(node.children)}.get(node.kind, 0)
         if len(active.intersection(node.states.values())) != wanted or node.kind == "history":
-            where = show(node.path or node.id)
+            where = brief(node.path or node.id)
             raise ChartError(f"The snapshot's states do not fit what is now inside {where}.")
     run.configuration = machine._planner.configuration(mask_of(active))
     activities = _restore_activities(snapshot, run)
@@ -125,7 +125,7 @@ def _remembered(nodes: list[Node]) -> list[Node]:
     entered = {above for node in nodes for above in node.lineage()}
     parents = [node.parent for node in entered if node.parent and node.parent.kind == "compound"]
     if len(set(parents)) < len(parents) or any(node.kind == "history" for node in nodes):
-        paths = show([node.path for node in nodes])
+        paths = brief([node.path for node in nodes])
         raise ChartError(f"The snapshot's history has {paths}, which can no longer be entered.")
     return nodes
 
@@ -168,7 +168,7 @@ def _restore_child(snapshot: Any, item: Invocation, run: StepRun) -> InstanceSta
     assert item.machine is not None
     if snapshot is None:
         raise ChartError(
-            f"The snapshot lacks the child {show(item.id)}, which its host was running."
+            f"The snapshot lacks the child {brief(item.id)}, which its host was running."
         )
     unstarted = (item.machine._planner.empty, item.machine._context, DEFAULT_EXTRAS)
     child = run_child(run, item, unstarted, RESTORE, partial(restore, snapshot))
@@ -177,7 +177,7 @@ def _restore_child(snapshot: Any, item: Invocation, run: StepRun) -> InstanceSta
 
 def _node(machine: CompiledMachine, path: str) -> Node:
     if (node := machine._tree.find(path)) is None:
-        raise ChartError(f"The snapshot has the state {show(path)}, which the machine does not.")
+        raise ChartError(f"The snapshot has the state {brief(path)}, which the machine does not.")
     return node
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from exeunt.charts._copies import detach
-from exeunt.charts._errors import show
+from exeunt.charts._errors import brief
 from exeunt.charts._scope import Scope
+
+if TYPE_CHECKING:
+    from exeunt.charts._machine import Machine
 
 C = TypeVar("C")
 
@@ -86,7 +89,7 @@ class Invocation:
     id: str
     _step: Step[Any]
     service: Callable[[Step[Any]], Any] | None
-    machine: Any  # a `Machine` or `None`; that class is in a layer above this module
+    machine: Machine[Any] | None
 
     @property
     def step(self) -> Step[Any]:
@@ -98,8 +101,8 @@ class Invocation:
 
 def check_event(name: object) -> None:
     if not isinstance(name, str):
-        raise TypeError(f"{show(name)} is not an event's name. Write fire('SUBMIT', payload).")
+        raise TypeError(f"{brief(name)} is not an event's name. Write fire('SUBMIT', payload).")
     if name in ("", "*") or len(name) > LONGEST_NAME:
         raise ValueError(
-            f"{show(name)} cannot be an event's name. Use 1 to {LONGEST_NAME} characters, not '*'."
+            f"{brief(name)} cannot be an event's name. Use 1 to {LONGEST_NAME} characters, not '*'."
         )

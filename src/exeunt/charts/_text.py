@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from exeunt.charts._errors import ChartError, show
+from exeunt.charts._errors import ChartError, brief
 
 LARGEST = 5 * 2**20
 
@@ -37,5 +37,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ChartError(f"The key {show(key)} stands twice beside {show(list(found))}.")
+        raise ChartError(f"The key {brief(key)} stands twice beside {brief(list(found))}.")
     return found

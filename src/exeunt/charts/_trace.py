@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from exeunt.charts._errors import printable
+from exeunt._text import one_line
 from exeunt.charts._plans import Plan
 from exeunt.charts._scope import Scope
 from exeunt.charts._tree import Call
@@ -44,7 +44,7 @@ class Trace:
 
     def __str__(self) -> str:
         lines = [f"{self.event}: {self.outcome}", *(f"  {kind} {name}" for kind, name in self)]
-        return "\n".join(map(printable, lines))
+        return "\n".join(map(one_line, lines))
 
     def __repr__(self) -> str:
         return f"<Trace of {self.event!r}: {self.outcome}>"

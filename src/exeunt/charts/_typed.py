@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from exeunt.charts._errors import ChartError, show
+from exeunt.charts._errors import ChartError, brief
 from exeunt.charts._step import Step
 
 C = TypeVar("C")
@@ -106,7 +106,7 @@ def translate(chart: State[Any], tables: dict[str, dict[str, Any]]) -> dict[str,
     def name_of(function: Any, table: str) -> str:
         name: str = getattr(function, "__name__", "")
         if not name.isidentifier():
-            raise ChartError(f"{show(function)} has no name. Use def, or name it in {table}=.")
+            raise ChartError(f"{brief(function)} has no name. Use def, or name it in {table}=.")
         if tables[table].setdefault(name, function) != function:
             raise ChartError(f"Two {table} have the name {name!r}. Rename one.")
         return name

@@ -354,7 +354,11 @@ class Lease:
 
     def _call_on_lost(self, claim: Claim, error: StoreError) -> None:
         assert claim.on_lost is not None
-        stopping = claim.on_lost(error)
+        try:
+            stopping = claim.on_lost(error)
+        except BaseException:
+            self._stopped(claim)  # or every later takeover would wait for it
+            raise
         if inspect.isawaitable(stopping):
             self._tasks.add(task := asyncio.ensure_future(stopping))
             task.add_done_callback(self._tasks.discard)

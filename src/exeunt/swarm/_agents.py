@@ -12,7 +12,7 @@ from subprocess import DEVNULL, PIPE
 from typing import Any, Literal
 
 from exeunt import Actor
-from exeunt.swarm._task import Retryable, SwarmError, Tail, check_seconds
+from exeunt.swarm._task import Retryable, SwarmError, Tail, check_wait
 from exeunt.swarm._work import Work
 
 _READ_AT_ONCE = 2**16  # bytes; it reads no lines, so no more need be buffered
@@ -154,5 +154,5 @@ def _all_are(kind: Any, items: object) -> bool:
 
 
 def _check_options(agent: Agent | Command) -> None:
-    check_seconds("shutdown_timeout", agent.shutdown_timeout, least=0.001)
+    check_wait("shutdown_timeout", agent.shutdown_timeout, least=0.001)
     Actor.spec().options(placement=agent.placement)

@@ -19,8 +19,8 @@ from exeunt.swarm._task import (
     Limits,
     SwarmError,
     Task,
-    check_seconds,
     check_text,
+    check_wait,
 )
 from exeunt.swarm._task_store import TaskStore
 from exeunt.swarm._work import Work
@@ -115,7 +115,7 @@ class Swarm:
 
         Returns the successor. After `HandoffError` there is none. Giving up on it aborts nothing.
         """
-        check_seconds("timeout", timeout)
+        check_wait("timeout", timeout)
         deadline = Deadline(timeout)
         reply = self._ask(Coordinator.handoff, id, to, note, deadline, error=HandoffError)
 
@@ -172,7 +172,7 @@ class Swarm:
 
     async def schedule(self, team: str, agent: str, text: str, every: float) -> str:
         """Spawn a task now and every so many seconds, but not while the last is unfinished."""
-        check_seconds("every", every, least=0.001)
+        check_wait("every", every, least=0.001)
         id: str = await self._ask(Coordinator.schedule, team, agent, text, every)
         return id
 
@@ -205,5 +205,5 @@ async def _close(coordinator: Ref[Coordinator], table: TaskTable, task_store: Ta
 
 def _deadline(timeout: float | None) -> Deadline:
     if timeout is not None:
-        check_seconds("timeout", timeout)
+        check_wait("timeout", timeout)
     return Deadline(timeout)

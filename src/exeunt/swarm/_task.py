@@ -111,6 +111,6 @@ def check_text(what: str, text: object, longest: int) -> None:
         raise SwarmError(f"{what} has {len(text):,} characters. The limit is {longest:,}.")
 
 
-def check_seconds(name: str, value: Any, least: float = 0) -> None:
+def check_wait(name: str, value: Any, least: float = 0) -> None:
     if type(value) not in (int, float) or not least <= value <= _LONGEST_WAIT:
         raise ValueError(f"{name}={value!r:.100} is not seconds. Give {least:g} to 1e9.")

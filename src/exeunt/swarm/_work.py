@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, final
 
 from exeunt import Context, Deferred, Ref, Reply
 from exeunt.swarm._output import Output
-from exeunt.swarm._task import Outcome, check_seconds
+from exeunt.swarm._task import Outcome, check_wait
 
 
 class CoordinatorProtocol(Protocol):
@@ -124,7 +124,7 @@ class Work:
         self, to: str | None = None, note: str | None = None, timeout: float = 30
     ) -> Reply[None]:
         """Hand this task on. Unless that is refused with `HandoffError`, this run is stopped."""
-        check_seconds("timeout", timeout)
+        check_wait("timeout", timeout)
         self._output.flush()
         return self._coordinator.ask(
             CoordinatorProtocol.hand_over, self.id, self.attempt, to, note, timeout

@@ -21,7 +21,8 @@ from exeunt._placement.proxy import Proxy
 from exeunt._placement.ray.ledger import WINDOW, Ledger
 from exeunt._placement.ray.node import HEARTBEAT, await_end
 from exeunt._rules.reasons import NO_CONNECTION
-from exeunt._runtime import Message, printable
+from exeunt._runtime import Message
+from exeunt._text import printable
 
 # An answer is often followed by another request, whose call then saves one that would only wait.
 _LINGER = 0.002

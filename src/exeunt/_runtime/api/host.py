@@ -18,9 +18,10 @@ from exeunt._forks import let_go_in_forks
 from exeunt._rules.lifecycle import DEFAULT_GRACE
 from exeunt._runtime.base.causes import log
 from exeunt._runtime.base.interrupts import calls_actor_code
-from exeunt._runtime.base.text import printable, thread_stack
+from exeunt._runtime.base.text import thread_stack
 from exeunt._runtime.lifecycle.errors import ShutdownIncomplete
 from exeunt._runtime.lifecycle.root import ShutdownReply
+from exeunt._text import printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.node import Node

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+from exeunt._text import one_line
+
 _LONGEST = 300
 
 
@@ -18,12 +20,7 @@ def show(value: object) -> str:
         text = f"<unprintable {type(value).__name__}>"
     if len(text) > _LONGEST:
         text = f"{text[:_LONGEST]}..."
-    return _escape(text)
-
-
-def printable(text: str) -> str:
-    """Several lines, with nothing in them that a terminal would obey."""
-    return "\n".join(map(_escape, text.rstrip().split("\n")))
+    return one_line(text)
 
 
 def seconds(value: float) -> str:
@@ -45,9 +42,3 @@ def coroutine_stack(coroutine: object) -> str:
 def thread_stack(ident: int | None) -> str:
     frame = sys._current_frames().get(ident or 0)
     return "".join(traceback.format_stack(frame)) if frame else ""
-
-
-def _escape(line: str) -> str:
-    if line.isprintable():
-        return line
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

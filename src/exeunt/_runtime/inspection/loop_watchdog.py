@@ -8,11 +8,12 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from exeunt._runtime.base.causes import log
-from exeunt._runtime.base.text import coroutine_frames, printable
+from exeunt._runtime.base.text import coroutine_frames
 from exeunt._runtime.inspection.frames import awaited, own_line, stack_of, thread_frames, waiter_of
 from exeunt._runtime.lifecycle.events import LoopBlocked
 from exeunt._runtime.lifecycle.node import BLOCKED
 from exeunt._runtime.lifecycle.root import walk
+from exeunt._text import printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell

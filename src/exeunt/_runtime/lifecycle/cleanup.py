@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause, log
 from exeunt._runtime.base.errors import ActorStopped
-from exeunt._runtime.base.text import printable, seconds
+from exeunt._runtime.base.text import seconds
 from exeunt._runtime.lifecycle import explanations, leases
 from exeunt._runtime.lifecycle.events import Stuck
+from exeunt._text import printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell

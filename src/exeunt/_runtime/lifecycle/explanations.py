@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from exeunt._rules.reasons import Panic, gave_up
 from exeunt._runtime.base.causes import Cause, log
-from exeunt._runtime.base.text import printable, show
+from exeunt._runtime.base.text import show
 from exeunt._runtime.kernel import CURRENT
+from exeunt._text import printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from exeunt._runtime.base.errors import ActorStuck, Deadlock
 from exeunt._runtime.base.interrupts import calls_actor_code, waits_for_actor_code
-from exeunt._runtime.base.text import printable, thread_stack
+from exeunt._runtime.base.text import thread_stack
 from exeunt._runtime.kernel import CURRENT, BaseCell, BaseReply, Failed
+from exeunt._text import printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.messaging.node import MessageNode

@@ -1,0 +1,15 @@
+"""Text from users, made safe to print. Any layer may use it."""
+
+from __future__ import annotations
+
+
+def one_line(text: str) -> str:
+    """Escape line breaks, and anything else that a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def printable(text: str) -> str:
+    """`one_line` for each line of a traceback or a stack."""
+    return "\n".join(map(one_line, text.rstrip().split("\n")))
