@@ -3,11 +3,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERNEL := src/exeunt/_runtime/kernel
 # Many tests wait for a process or a deadline, so it takes three to keep two cores busy.
 WORKERS ?= 3
 PYTEST := $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-local test-ray check verify verify-deep conformance soak installs api bench clean
+.PHONY: demo test test-local test-ray test-interpreted check verify verify-deep conformance soak installs api bench clean
 
 demo: $(VENV)/.exeunt
 	@$(BIN)/python examples/indexer.py $(if $(FOLDER),"$(FOLDER)")
@@ -23,6 +24,13 @@ test-local: $(VENV)/.dev
 test-ray: $(VENV)/.dev
 	@report=$$($(BIN)/python -m tests.ray_cluster -m pytest -q -m ray -p no:cacheprovider 2>&1); \
 	status=$$?; printf '\nOn Ray:\n%s\n' "$$report"; exit $$status
+
+# The runtime's tests again: without the compiled kernel, and then without asyncio's private names.
+RUNTIME_TESTS := tests/runtime tests/supervision tests/testing tests/conformance/test_otp.py
+test-interpreted: $(VENV)/.dev
+	$(BIN)/python -m tests.interpreted -m pytest -q -n $(WORKERS) --dist worksteal $(RUNTIME_TESTS) \
+		tests/placement tests/test_otel.py tests/cli/test_inspect.py
+	$(BIN)/python -m tests.no_task_swap -m pytest -q -n $(WORKERS) --dist worksteal $(RUNTIME_TESTS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -65,9 +73,10 @@ bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m tests.ray_cluster -m bench.placement
 
 clean:
-	rm -rf $(VENV) .*_cache .hypothesis
+	rm -rf $(VENV) .*_cache .hypothesis $(KERNEL).*.so
 
-$(VENV)/.exeunt: pyproject.toml
+# This also compiles the kernel in place, so it is done again whenever that changes.
+$(VENV)/.exeunt: pyproject.toml hatch_build.py $(KERNEL).py $(KERNEL).pxd
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Exeunt needs Python 3.11 or newer. Set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -c requirements/dev.txt -e .

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 from pathlib import Path
+from types import MethodDescriptorType
 
 ROOT = Path(__file__).parents[1]
 MODULES = [
@@ -72,7 +73,7 @@ def describe(name, value, public):
     yield f"class {name}{call}{bases}", inspect.getdoc(value)
     for key, member in members(value, public).items():
         function = getattr(member, "__func__", member)
-        if inspect.isfunction(function):
+        if inspect.isfunction(function) or isinstance(function, MethodDescriptorType):  # compiled
             waits = "async " * inspect.iscoroutinefunction(function)
             yield f"{waits}{name}.{key}{parameters(function)}", function.__doc__
         else:

@@ -1,8 +1,10 @@
 """python -m tests.installs: a wheel and a git URL each install and run, alone and with each extra.
 
-It installs what is committed, and runs it outside the checkout.
+With no compiler it installs too, with the interpreted kernel. It installs what is committed,
+and runs it outside the checkout.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -40,12 +42,15 @@ def must(done):
         sys.exit(f"{' '.join(done.args)[:200]}\n{done.stdout}{done.stderr}")
 
 
-def check(source, extra, folder):
+def check(source, extra, folder, kernel="compiled"):
     shutil.rmtree(venv := folder / "venv", ignore_errors=True)
     python, pip = venv / "bin" / "python", (sys.executable, "-m", "pip")
     must(run(sys.executable, "-m", "venv", "--without-pip", venv))
     requirement = f"exeunt{f'[{extra}]' if extra else ''} @ {source}"
-    must(run(*pip, "--python", python, "install", "-q", "--no-compile", requirement))
+    install = ("install", "-q", "--no-compile", *["--no-cache-dir"] * (kernel != "compiled"))
+    compiler = {} if kernel == "compiled" else {"CC": str(folder / "no-such-compiler")}
+    must(run(*pip, "--python", python, *install, requirement, env=os.environ | compiler))
+    must(run(python, "-I", ROOT / "tests/smoke.py", kernel, cwd=folder))
     must(run(python, "-I", "-c", CORE + USES.get(extra, ""), cwd=folder))
     must(run(venv / "bin" / "exeunt", "chart", "lint", ROOT / "examples/order.json", cwd=folder))
     if extra is None:
@@ -53,7 +58,7 @@ def check(source, extra, folder):
             command = ("-m", "exeunt", "top", "1") if name == "top" else ("-c", use)
             if f'".[{name}]"' not in (said := run(python, "-I", *command, cwd=folder).stderr):
                 sys.exit(f"Without the extra {name}, it does not say how to install it:\n{said}")
-    print("ok  ", requirement, flush=True)
+    print("ok  ", requirement, kernel, flush=True)
 
 
 if __name__ == "__main__":
@@ -66,3 +71,4 @@ if __name__ == "__main__":
         for source in (next(folder.glob("*.whl")).as_uri(), url):
             for extra in (None, *USES):
                 check(source, extra, folder)
+        check(url, None, folder, "interpreted")

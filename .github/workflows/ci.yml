@@ -17,7 +17,7 @@ jobs:
   # Make this job the one required check. It always runs, because a skipped one counts as passed.
   gate:
     if: always()
-    needs: [test, verify]
+    needs: [test, verify, wheels]
     runs-on: ubuntu-latest
     timeout-minutes: 1
     steps:
@@ -35,7 +35,7 @@ jobs:
   test:
     if: ${{ !github.event.pull_request.draft }}
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
@@ -57,7 +57,7 @@ jobs:
       - name: Install PostgreSQL
         run: ls /usr/lib/postgresql/*/bin/initdb || (sudo apt-get update && sudo apt-get install -y postgresql)
       # As root, for the tests that make namespaces or act as another user.
-      - run: sudo env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" EXEUNT_REQUIRE_TOOLS=1 make check test PYTHON=python
+      - run: sudo env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" EXEUNT_REQUIRE_TOOLS=1 EXEUNT_KERNEL=compiled make check test test-interpreted PYTHON=python
 
   verify:
     if: ${{ !github.event.pull_request.draft }}
@@ -75,3 +75,24 @@ jobs:
           distribution: temurin
           java-version: "17"
       - run: make verify PYTHON=python
+
+  # pyproject.toml says which Pythons. Each wheel is tested to run with its compiled kernel.
+  wheels:
+    if: ${{ !github.event.pull_request.draft }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: python -m pip install "cibuildwheel>=3.2,<4"
+      - run: python -m cibuildwheel --output-dir wheelhouse
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheels-${{ matrix.os }}
+          path: wheelhouse/*.whl

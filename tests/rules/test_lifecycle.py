@@ -1,6 +1,6 @@
 from itertools import product
 
-from exeunt import Failure, Killed, Normal, Panic, Shutdown
+from exeunt import Failure, Killed, NoProc, Normal, Panic, Shutdown
 from exeunt._rules import lifecycle
 from exeunt._rules.lifecycle import NEW, SERVING, STOPPING, Force, Phase
 
@@ -56,3 +56,19 @@ def test_which_of_two_causes_prevails():
 def test_the_grace_and_an_orphans_time():
     assert [lifecycle.grace(timeout) for timeout in (0, None, 0.5, 9)] == [5, 5, 0.5, 9]
     assert [lifecycle.orphan_timeout(timeout) for timeout in (0, None, 0.5, 9)] == [5, None, 5, 9]
+
+
+def test_only_a_start_can_be_refused():
+    refused = lifecycle.refuse(NEW)
+    assert (refused.phase, refused.reason) == (Phase.PUBLISHED, NoProc())
+    assert lifecycle.refuse(SERVING) is SERVING
+
+
+def test_a_proxy_follows_its_actor_forward_only():
+    exiting = lifecycle.follow_exiting(SERVING)
+    assert (exiting.phase, exiting.reason) == (Phase.EXITING, None)
+    assert lifecycle.follow_exiting(NEW) is NEW
+    for life in (NEW, SERVING, exiting):
+        dead = lifecycle.advance(lifecycle.follow_death(life, Killed()))
+        assert (dead.phase, dead.reason) == (Phase.RELEASING, Killed())
+        assert lifecycle.follow_death(dead, NoProc()) is dead is lifecycle.follow_exiting(dead)

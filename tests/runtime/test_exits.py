@@ -20,7 +20,7 @@ from exeunt import (
     Shutdown,
     StartError,
 )
-from exeunt._runtime import Cell
+from exeunt._runtime import Cell, signals
 from exeunt.events import ActorExited, DeadLetter
 from exeunt.testing import idle
 from tests.probe import (
@@ -130,6 +130,18 @@ async def test_x2_a_fault_in_the_runtime_is_a_panic_that_skips_on_stop(system, b
     error = await stopped(ref.ask(Probe.note_async, 1))
     assert (error.reason, log) == (PANIC, [])
     assert "panic in the runtime" in ref.explain()
+
+
+async def test_a_fault_in_the_runtime_on_the_way_from_a_thread_leaves_no_one_waiting(
+    system, boom, monkeypatch
+):
+    ref, _ = await probe(system)
+    monkeypatch.setattr(Cell, "admit", explode)
+    with pytest.raises(Boom):
+        await asyncio.to_thread(lambda: ref.with_timeout(None).ask(Probe.note, 1).result())
+    assert ref.is_alive
+    monkeypatch.setattr(signals, "stop", explode)
+    assert await asyncio.to_thread(lambda: ref.stop().result()) == PANIC
 
 
 async def test_x1_stop_overtakes_a_drain_and_10000_messages_and_a_fast_timer(system):

@@ -32,7 +32,24 @@ cdef extern from *:
         Py_DECREF(value);
         return failed ? NULL : Py_NewRef(Py_None);
     }
+
+    static PyObject *exeunt_allocate(PyObject *cls) {
+        PyObject *no_arguments = PyTuple_New(0);
+        PyObject *made = ((PyTypeObject *)cls)->tp_new((PyTypeObject *)cls, no_arguments, NULL);
+        Py_DECREF(no_arguments);
+        return made;
+    }
+
+    static PyObject *exeunt_value_of(PyObject *variable) {  /* which must have a default */
+        PyObject *value;
+        return PyContextVar_Get(variable, NULL, &value) ? NULL : value;
+    }
     """
+    ctypedef bint flag "char"  # a bool in one byte, since there may be millions of cells
+    object allocate "exeunt_allocate"(object cls)
+    object value_of "exeunt_value_of"(object variable)
+    int PyContext_Enter(object context) except -1
+    int PyContext_Exit(object context) except -1
     double clock "exeunt_clock"()
     long long thread_id "(long long)PyThread_get_thread_ident"()
     object handled_exception "exeunt_handled_exception"()
@@ -46,6 +63,15 @@ cdef class BaseCell
 cdef class BaseNode
 cdef class BaseRequest
 cdef class Runner
+
+ctypedef object (*Step)(BaseCell, double)
+
+cdef inline object run_in(object context, Step step, BaseCell cell, double until):
+    PyContext_Enter(context)
+    try:
+        return step(cell, until)
+    finally:
+        PyContext_Exit(context)
 
 
 @cython.final
@@ -93,7 +119,8 @@ cdef class BaseCell:
     cdef readonly BaseRequest request
     cdef readonly object actor, context, mailbox, life
     cdef readonly long long fast_thread
-    cdef readonly bint queued, busy, timed, serving, dead
+    cdef public long long number
+    cdef readonly flag queued, busy, timed, serving, dead
 
 
 @cython.final
@@ -121,13 +148,15 @@ cdef _fill_request(BaseRequest request, BaseNode node, target, BaseCell fast_tar
 cdef bint _answer(BaseReply reply, outcome) except -1
 cdef _wake_waiters(BaseReply reply)
 cdef bint _answer_now(BaseRequest request) except -1
+cdef bint _is_plain_wait(BaseRequest request) except -1
+cdef bint _may_go_on(BaseCell waiter) except -1
 
 cdef _push(BaseCell cell, tuple message)
 cdef _make_ready(BaseCell cell)
 cdef _shelve_request(BaseCell cell)
 
 @cython.locals(left=int, message=tuple)
-cpdef _step(BaseCell cell, double until)
+cdef _step(BaseCell cell, double until)
 cdef _recover(BaseCell cell, error)
 @cython.locals(handler=Handler, args=tuple, request=BaseRequest, hooked=bint)
 cdef bint _begin_turn(BaseCell cell, tuple message) except -1
@@ -155,7 +184,6 @@ cdef bint _has_time(BaseNode node) except -1
 cdef _take_steps(BaseNode node)
 @cython.locals(until=double, outer=BaseCell, waiter=Runner)
 cdef bint _run_now(BaseNode node, BaseCell cell, BaseReply reply) except -1
-cdef _unqueue_if_idle(BaseNode node, BaseCell cell)
 cdef _overran(BaseNode node, BaseCell cell, double until)
 @cython.locals(request=BaseRequest)
 cdef _start_clocks(BaseNode node)

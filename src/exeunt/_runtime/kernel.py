@@ -166,8 +166,7 @@ class BaseRecipient:
         except (KeyError, AttributeError):
             handler = cell.find(method)
         node = cell.node
-        cls = node.request_class
-        request = cls.__new__(cls)
+        request = allocate(node.request_class)
         _fill_request(request, node, cell, cell, handler.name, self._timeout)
         _push(cell, (handler, args, kwargs or None, request))
         if cell.queued:
@@ -246,6 +245,10 @@ class BaseReply(Later):
         """`__await__`, for an answer that cannot be had on the spot."""
         raise NotImplementedError
 
+    def _leave(self, waiter: Any) -> None:
+        """A waiter has been cancelled."""
+        raise NotImplementedError
+
     def _wake_from_afar(self, waiter: Future[None]) -> None:
         """The answer has come on another thread than the node's."""
         raise NotImplementedError
@@ -286,7 +289,22 @@ class BaseRequest(BaseReply):
     def __await__(self) -> Generator[Any, None, Any]:
         if _answer_now(self):
             return self._outcome[0]
-        return (yield from self._wait())
+        if self.stage != BEGUN or self._outcome or not _is_plain_wait(self):
+            return (yield from self._wait())
+        future: Future[None] = Future(loop=self._node.loop)
+        future._asyncio_future_blocking = True  # what awaiting it would do
+        self._waiters.append(future)
+        if self._outcome:  # from another thread, just now
+            _wake_waiters(self)
+        try:
+            yield future
+        except BaseException:
+            self._leave(future)
+            raise
+        outcome = self._outcome[0]
+        if type(outcome) is Failed:
+            raise outcome.error
+        return outcome
 
     def start_clock(self) -> None:
         """Hook: set the alarm for its timeout."""
@@ -310,7 +328,7 @@ def _fill_request(
     request.name = name
     request.timeout = timeout
     request.is_send = False
-    request.caller = CURRENT.get()
+    request.caller = value_of(CURRENT)
     request.stage = QUEUED
 
 
@@ -361,8 +379,17 @@ def _answer_now(request: BaseRequest) -> bool:
     unclocked = node.unclocked
     if unclocked and unclocked[-1] is request:
         unclocked.pop()
-    caller = request.caller
-    return caller is None or caller.serving  # one that has just been killed must be cancelled
+    return request.caller is None or _may_go_on(request.caller)
+
+
+def _is_plain_wait(request: BaseRequest) -> bool:
+    """A waiter on the node's thread that is no actor can be neither killed nor deadlocked."""
+    return request._node.thread == thread_id() and value_of(CURRENT) is None
+
+
+def _may_go_on(waiter: BaseCell | None) -> bool:
+    """One that has just been killed must yield, so that it can be cancelled."""
+    return waiter is None or waiter.serving or not waiter.life.force
 
 
 # Cells.
@@ -391,6 +418,7 @@ class BaseCell:
         "life",
         "mailbox",
         "node",
+        "number",
         "pending",
         "queued",
         "request",
@@ -407,6 +435,7 @@ class BaseCell:
     def __init__(
         self,
         node: BaseNode,
+        number: int,
         handlers: dict[str, Handler],
         mailbox: Any,
         fast: bool,
@@ -414,6 +443,7 @@ class BaseCell:
         remote: bool,
     ) -> None:
         self.node = node
+        self.number = number
         self.handlers = handlers  # by name; `find` adds those that are missing
         self.actor: Any = None
         context = node.actor_context.copy()
@@ -443,8 +473,8 @@ class BaseCell:
         self.life = life
         phase = life.phase
         self.serving = phase is RUNNING and self.held is None
-        self.dead = phase >= RELEASING
-        if self.dead:
+        self.dead = dead = phase >= RELEASING
+        if dead:
             self.fast_thread = 0
             if phase is SETTLED:
                 self.context = self.turn = self.pending = None
@@ -459,6 +489,21 @@ class BaseCell:
         """See to it that the cell gets a step."""
         if not (self.busy or self.queued):
             _make_ready(self)
+
+    def step_now(self, reply: BaseReply) -> bool:
+        """Take a step on the stack of someone who awaits `reply`, if that is safe.
+
+        Returns whether it did, and the waiter may go on without yielding.
+        """
+        node = self.node
+        if node.thread != thread_id() or not _run_now(node, self, reply):
+            return False
+        # Or else a loop that spawns and stops actors would fill the ready queue.
+        is_idle = self.context is None or (self.serving and self.first is None and not self.mailbox)
+        if is_idle and self.queued and node.ready[-1] is self:
+            node.ready.pop()
+            self.queued = False
+        return _may_go_on(value_of(CURRENT))
 
     def enqueue(self, message: Message) -> None:
         """Queue a message whatever the capacity, unless the actor is dead."""
@@ -1041,11 +1086,6 @@ class BaseNode:
             _arm(self)
         return _has_time(self)
 
-    def run_now(self, cell: BaseCell, reply: BaseReply) -> None:
-        """Give `cell` one step on the stack of someone who awaits `reply`, if that is safe."""
-        if _run_now(self, cell, reply):
-            _unqueue_if_idle(self, cell)
-
     def run_ready(self) -> None:
         """Run what input has just made ready, without another trip round the loop."""
         if self.ready:
@@ -1159,7 +1199,7 @@ def _take_steps(node: BaseNode) -> None:
         if cell.busy or cell.context is None:
             continue
         node.current = cell
-        cell.context.run(_step, cell, until)
+        run_in(cell.context, _step, cell, until)
         if clock() > until and simulation is None:
             _overran(node, cell, until)
             return
@@ -1182,7 +1222,7 @@ def _run_now(node: BaseNode, cell: BaseCell, reply: BaseReply) -> bool:
     node.current = cell
     node.depth += 1
     try:
-        context.run(_step, cell, 0.0)
+        run_in(context, _step, cell, 0.0)
     finally:
         node.current = outer
         node.depth -= 1
@@ -1191,14 +1231,6 @@ def _run_now(node: BaseNode, cell: BaseCell, reply: BaseReply) -> bool:
     if clock() > until:
         _overran(node, cell, until)
     return True
-
-
-def _unqueue_if_idle(node: BaseNode, cell: BaseCell) -> None:
-    """Or else a loop that spawns and stops actors on the spot would fill the ready queue."""
-    is_idle = cell.context is None or (cell.serving and cell.first is None and not cell.mailbox)
-    if is_idle and cell.queued and node.ready[-1] is cell:
-        node.ready.pop()
-        cell.queued = False
 
 
 def _overran(node: BaseNode, cell: BaseCell, until: float) -> None:

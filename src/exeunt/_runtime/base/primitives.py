@@ -6,12 +6,17 @@ The compiled kernel does not call these. `kernel.pxd` gives it the C API's form 
 from __future__ import annotations
 
 from collections.abc import Coroutine
+from contextvars import Context, ContextVar
 from sys import exception as handled_exception
 from threading import get_ident as thread_id
 from time import perf_counter as clock
 from typing import Any
 
-__all__ = ["clock", "handled_exception", "send_none", "thread_id"]
+__all__ = ["allocate", "clock", "handled_exception", "run_in", "send_none", "thread_id", "value_of"]
+
+allocate = object.__new__  # an instance, without a call of its __init__
+run_in = Context.run
+value_of = ContextVar.get
 
 
 def send_none(coroutine: Coroutine[Any, Any, Any], returned: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 from threading import Lock, get_ident
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVarTuple
@@ -69,7 +70,6 @@ class Cell(BaseCell):
         "cleanup_failure",
         "edges",
         "followers",
-        "number",
         "origin",
         "parent",
         "raised",
@@ -78,7 +78,6 @@ class Cell(BaseCell):
         "start",
         "stuck",
         "table",
-        "trap",
         "watchers",
     )
 
@@ -95,7 +94,6 @@ class Cell(BaseCell):
     def __init__(
         self, node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> None:
-        self.number = next(node.numbers)
         self.origin = node.origin
         self.table = table = spec._table
         self.settings = settings = spec._settings
@@ -104,12 +102,11 @@ class Cell(BaseCell):
             mailbox = BoundedMailbox(settings.mailbox, settings.overflow, self.discard)
         handlers = (table if is_usual else self.interface).handlers
         fast = is_usual and mailbox is None and not node.propagate
-        BaseCell.__init__(self, node, handlers, mailbox, fast, timed, self.is_remote)
+        BaseCell.__init__(
+            self, node, next(node.numbers), handlers, mailbox, fast, timed, self.is_remote
+        )
 
         self.start: StartReply | None = StartReply(self, spec)  # until the start has succeeded
-        self.trap: TrapExit = (
-            table.cls.trap_exit if settings.trap_exit is None else settings.trap_exit
-        )
         self.cause: Cause | None = None  # why it is exiting
         self.raised: Panic | None = None  # by its own code, so its exit logs the traceback
         self.cleanup_failure: Panic | None = None
@@ -135,6 +132,15 @@ class Cell(BaseCell):
     cancel_turn = turns.cancel_turn
     wake = BaseCell.schedule  # something has changed that it must act on
     begin = BaseCell.schedule  # it has its parent and its name, and may start
+
+    @property
+    def trap(self) -> TrapExit:
+        trap = self.settings.trap_exit
+        return self.table.cls.trap_exit if trap is None else trap
+
+    @trap.setter
+    def trap(self, value: TrapExit) -> None:
+        self.settings = replace(self.settings, trap_exit=value)
 
     @property
     def interface(self) -> HandlerTable:

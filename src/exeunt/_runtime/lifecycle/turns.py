@@ -64,7 +64,8 @@ def _start(cell: Cell) -> Any:
     spec, start.spec = start.spec, None
     if timeout is not None and node.leases is not None:
         node.leases.begin_turn(cell, timeout, _outlasted(_START, timeout))
-    began = node.deadlines.now()
+    clock = node.deadlines
+    began = clock.now()
     result = None
     try:
         actor = spec._table.cls(*spec._args, **spec._kwargs)
@@ -76,7 +77,7 @@ def _start(cell: Cell) -> Any:
         if result is not None:
             start_clock(cell)
         # Nothing can interrupt plain code, but a start that was too long has its consequence.
-        if timeout is not None and node.deadlines.now() - began > timeout:
+        if timeout is not None and clock.now() - began > timeout:
             signals.kill(cell, _outlasted(_START, timeout))
     return result
 

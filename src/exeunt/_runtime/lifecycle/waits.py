@@ -7,7 +7,7 @@ from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from exeunt._rules.lifecycle import EXITING, PUBLISHED, RUNNING, SETTLED, Phase
+from exeunt._rules.lifecycle import EXITING, RUNNING, SETTLED, Phase
 from exeunt._rules.reasons import NORMAL
 from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause
@@ -89,10 +89,13 @@ class StartReply(SpawnReply):
         return f"the start of {self.cell}"
 
     @calls_actor_code
-    def _hasten(self) -> bool:
-        if self.spec is not None:
-            self._node.run_now(self.cell, self)
-        return True
+    def __await__(self) -> Generator[Any, None, Any]:
+        self._takers += 1
+        if self.spec is not None and self.cell.step_now(self):
+            outcomes = self._outcome
+            if outcomes and type(outcomes[0]) is not Failed:
+                return outcomes[0]
+        return (yield from self._wait())
 
     def _source(self) -> Cell:
         return self.cell
@@ -123,16 +126,20 @@ class ExitWait(Reply[Any]):
             self._finish(life.reason)
 
     @calls_actor_code
-    def _hasten(self) -> bool:
+    def __await__(self) -> Generator[Any, None, Any]:
         cell = self._cell
         phase = cell.life.phase
-        if phase >= PUBLISHED:
+        if (phase is EXITING or (phase is RUNNING and _has_only_a_marker(cell))) and (
+            not self._outcome and cell.step_now(self)
+        ):
             self._look()
-            return self._node.has_time()
-        if phase is EXITING or (phase is RUNNING and _has_only_a_marker(cell)):
-            self._node.run_now(cell, self)
-            self._look()
-        return True
+            if self._outcome:
+                return self._outcome[0]
+        return (yield from self._wait())
+
+    def _hasten(self) -> bool:
+        self._look()
+        return not self._outcome or self._node.has_time()
 
     def _attend(self) -> None:
         cell = self._cell
@@ -193,7 +200,7 @@ class SettledWait(ExitWait):
 
 
 def _has_only_a_marker(cell: Cell) -> bool:
-    message = cell.next_message()
+    message = cell.next_message() if cell.node.thread == get_ident() else None
     return message is not None and message[0].invoke is not None and cell.backlog_size() == 1
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from exeunt._runtime.base.errors import ActorStuck, Deadlock
 from exeunt._runtime.base.interrupts import calls_actor_code, waits_for_actor_code
 from exeunt._runtime.base.text import thread_stack
-from exeunt._runtime.kernel import CURRENT, BaseCell, BaseReply, Failed
+from exeunt._runtime.kernel import CURRENT, BaseCell, BaseReply, Failed, Runner
 from exeunt._text import printable
 
 if TYPE_CHECKING:
@@ -180,33 +180,23 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
             raise
 
     def _wait(self) -> Generator[Any, None, R_co]:
-        outcomes, node, thread = self._outcome, self._node, get_ident()
-        here = node.thread == thread
-        if not (here or outcomes):
-            self._wait_briefly()
-        # A loop over replies that are all ready would otherwise keep the event loop for good.
-        go_on = not here or (node.has_time() if outcomes else self._hasten())
+        """`__await__`. The inspector finds out what a coroutine waits for from this frame."""
+        outcomes, node = self._outcome, self._node
+        is_here = node.thread == get_ident()
         cell = CURRENT.get()
-        # An answer from another node must not overtake what that node had sent before it (S7).
-        home = None if here else _home(cell, node)
-        if not outcomes and node.forked:
-            node.check_not_forked()
-        if not outcomes or (home is not None and home.inbox):
-            future: Future[None] = Future(loop=node.loop if here else asyncio.get_running_loop())
-            waiter = future if here else partial(_wake, future, thread, home)
-            runner = cell.runner if cell is not None and here else None
-            if cell is None or runner is None or runner.task is not asyncio.current_task():
-                runner = None
-            elif cycle := _find_cycle(cell, self):
-                error = Deadlock(cycle)
-                self._deadlocked(error)
-                raise error
-            else:
-                runner.wait_on(self)
+        if not is_here:
+            future, waiter = self._prepare_from_afar(cell)
+            go_on = True
+        else:
+            # A loop over replies that are all ready would otherwise keep the event loop for good.
+            go_on = node.has_time() if outcomes else self._hasten()
+            future = waiter = None if outcomes else Future(loop=node.loop)
+        if future is not None:
+            runner = self._enter_turn_wait(cell) if cell is not None and is_here else None
             try:
                 self._waiters.append(waiter)
                 self._attend()
-                if not here:
+                if not is_here:
                     self._keep_looking(future)
                 if outcomes:
                     self._notify()
@@ -231,6 +221,30 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         return outcome  # type: ignore[no-any-return]
 
     __await__ = _wait
+
+    def _prepare_from_afar(self, cell: BaseCell | None) -> tuple[Future[None] | None, Any]:
+        """For a waiter on another thread: a future to suspend on, if it must, and what wakes it."""
+        if not self._outcome:
+            self._node.check_not_forked()
+            self._wait_briefly()
+        # An answer from another node must not overtake what that node had sent before it (S7).
+        home = _home(cell, self._node)
+        if self._outcome and (home is None or not home.inbox):
+            return None, None
+        future: Future[None] = Future(loop=asyncio.get_running_loop())
+        return future, partial(_wake, future, get_ident(), home)
+
+    def _enter_turn_wait(self, cell: BaseCell) -> Runner | None:
+        """If the waiter is the actor's turn, note what it waits for, or raise `Deadlock` (R2)."""
+        runner = cell.runner
+        if runner is None or runner.task is not asyncio.current_task():
+            return None
+        if cycle := _find_cycle(cell, self):
+            error = Deadlock(cycle)
+            self._deadlocked(error)
+            raise error
+        runner.wait_on(self)
+        return runner
 
     def _keep_looking(self, future: Future[None]) -> None:
         if not future.done():

@@ -65,10 +65,10 @@ class Request(BaseRequest, Reply[Any]):
     @calls_actor_code
     def _hasten(self) -> bool:
         cell: Any = self.target
-        if cell.node is self._node and isinstance(cell, BaseCell) and not cell.busy:
+        if isinstance(cell, BaseCell) and not cell.busy and cell.node is self._node:
             message = cell.next_message()
             if message is not None and message[3] is self:
-                self._node.run_now(cell, self)
+                cell.step_now(self)
         return True
 
     def _wait_briefly(self) -> None:
