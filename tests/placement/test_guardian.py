@@ -10,7 +10,7 @@ from subprocess import PIPE
 import pytest
 
 from exeunt import ActorStuck, Failure, Killed, Normal
-from exeunt._placement.worker import WorkerProcess
+from exeunt._placement.process.worker import WorkerProcess
 from exeunt._runtime.base.guarded import Guarded
 from tests.needs import lacking
 from tests.placement.cast import do, family, start_family, wait, whereabouts

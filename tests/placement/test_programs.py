@@ -18,7 +18,7 @@ with System() as system:
     spawn(system, OnProcess()).tell(Worker.hog)
     signal.pause()
 """
-    assert guardian._LOOK_EVERY < 2  # the docs' limit; nothing but a guardian can end these
+    assert guardian._POLL_INTERVAL < 2  # the docs' limit; nothing but a guardian can end these
     with program(tmp_path, text) as host:
         assert host.stdout.readline() == "hogging\n"
         pids = descendants(host.pid)

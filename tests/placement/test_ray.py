@@ -77,24 +77,24 @@ async def test_a_silent_machine_is_not_a_dead_one(system, ray_nodes):
 async def test_a_failed_look_for_the_process_is_not_taken_for_its_end(system, events, monkeypatch):
     import ray
 
-    from exeunt._placement.ray import caller
+    from exeunt._placement.ray import worker
 
     def fail(pid):
         raise OSError("no room for the task")
 
-    looks, real = asyncio.Queue(), caller._AWAIT_END
+    looks, real = asyncio.Queue(), worker._AWAIT_END
     failing, loop = ray.remote(fail), asyncio.get_running_loop()
     look = SimpleNamespace(
         options=lambda **options: (loop.call_soon_threadsafe(looks.put_nowait, 1), failing)[1]
     )
-    monkeypatch.setattr(caller, "_AWAIT_END", look)
+    monkeypatch.setattr(worker, "_AWAIT_END", look)
     await system.spawn(Supervisor.spec(Probe.spec().options(name="it", placement=on_ray())))
     ref = system.whereis("it", Probe)
     ref.tell(Probe.do, lambda _: os._exit(1))
     for _ in range(2):
         await looks.get()
     assert ref.is_alive and not events.of(ChildRestarted)
-    monkeypatch.setattr(caller, "_AWAIT_END", real)
+    monkeypatch.setattr(worker, "_AWAIT_END", real)
     assert (await events.wait_for(ChildRestarted)).reason == NoConnection()
 
 

@@ -9,7 +9,7 @@ from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime.lifecycle import spawning
 from exeunt._runtime.lifecycle.cell import Cell
 from exeunt.events import ActorExited, DeadLetter
-from exeunt.testing._shuffle import Fate, SimulatedPanic
+from exeunt.testing._scheduler import SeededScheduler, SimulatedPanic
 from tests.runtime.programs import Letter
 
 NODE_LOST = "lost: its simulated node is gone"
@@ -33,17 +33,17 @@ def family_ties():
 @contextmanager
 def struck_letters_counted():
     """A panic that is struck as a turn begins stands for that turn, so its message was handled."""
-    turn_begins = Fate.turn_begins
+    turn_begins = SeededScheduler.turn_begins
 
-    def counting(fate, cell, message):
+    def counting(scheduler, cell, message):
         try:
-            turn_begins(fate, cell, message)
+            turn_begins(scheduler, cell, message)
         except SimulatedPanic:
             for letter in (one for one in message[1] if isinstance(one, Letter)):
                 letter.program.handled[letter.number] += 1
             raise
 
-    with patch.object(Fate, "turn_begins", counting):
+    with patch.object(SeededScheduler, "turn_begins", counting):
         yield
 
 
@@ -97,11 +97,11 @@ def stray_deadlines(main_node):
 def unaccounted_messages(program, events, lost_a_node):
     """Each message that was accepted must be handled or be a dead letter, and only once."""
     letters = (one for event in events.of(DeadLetter) for one in event.args[:1])
-    fates = program.handled + Counter(one.number for one in letters if isinstance(one, Letter))
+    outcomes = program.handled + Counter(one.number for one in letters if isinstance(one, Letter))
     accepted = [
         number
         for number, answer in enumerate(program.sent)
         if answer is True or getattr(answer, "_outcome", [])[:1] == [None]
     ]
-    lost = [n for n in accepted if not fates[n] and not (lost_a_node and n in program.abroad)]
-    return lost, [n for n, count in fates.items() if count > 1]
+    lost = [n for n in accepted if not outcomes[n] and not (lost_a_node and n in program.abroad)]
+    return lost, [n for n, count in outcomes.items() if count > 1]

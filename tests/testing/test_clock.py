@@ -40,7 +40,7 @@ async def test_idle_waits_for_all_that_can_run_and_for_no_timer(actor_loop, cloc
 async def test_time_does_not_jump_over_a_thread_or_over_input_that_is_ready(
     actor_loop, monkeypatch
 ):
-    monkeypatch.setattr(_clock, "_PATIENCE", 100)  # however slow the thread is to start
+    monkeypatch.setattr(_clock, "_THREAD_TIMEOUT", 100)  # however slow the thread is to start
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
     async with asyncio.timeout(30):
@@ -82,7 +82,7 @@ async def test_the_recorder_returns_each_event_once_past_or_to_come(system, even
 
 async def test_the_clock_waits_for_a_placed_process(system, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_clock, "_PATIENCE", 100)  # however slow the process is to start
+        patch.setattr(_clock, "_THREAD_TIMEOUT", 100)  # however slow the process is to start
         spec = Probe.spec().options(placement=OnProcess(), start_timeout=60, shutdown_timeout=None)
         ref = await system.spawn(spec)
     await ref.with_timeout(None).ask(Probe.note, "a sign of life")

@@ -11,7 +11,7 @@ import click
 from exeunt._runtime.inspection import folder
 from exeunt._text import printable
 
-_PATIENCE = 15
+_TIMEOUT = 15
 
 
 def ask(pid: int, **request: object) -> list[dict[str, Any]]:
@@ -20,7 +20,7 @@ def ask(pid: int, **request: object) -> list[dict[str, Any]]:
     try:
         for path in sorted(folder().glob(f"{pid}-*.sock")):
             with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
-                connection.settimeout(_PATIENCE)
+                connection.settimeout(_TIMEOUT)
                 try:
                     connection.connect(str(path))
                 except (ConnectionRefusedError, FileNotFoundError):
@@ -31,9 +31,7 @@ def ask(pid: int, **request: object) -> list[dict[str, Any]]:
                 answers.append(json.loads(lines.readline()))
     except TimeoutError:
         why = "It may be suspended, or in C code that holds the GIL."
-        raise click.ClickException(
-            f"Process {pid} did not answer in {_PATIENCE} s. {why}"
-        ) from None
+        raise click.ClickException(f"Process {pid} did not answer in {_TIMEOUT} s. {why}") from None
     except (OSError, ValueError) as error:
         raise click.ClickException(f"Process {pid} cannot be inspected: {error}") from None
     if not answers:

@@ -28,7 +28,9 @@ _COLUMNS = {
     "restarts": "Restarts",
     "seconds": "Running",
 }
-_SHARE = 5  # it waits this many times as long as an answer took, so as not to load the program
+_PAUSE_FACTOR = (
+    5  # it waits this many times as long as an answer took, so as not to load the program
+)
 
 
 class Top(App[None]):
@@ -111,7 +113,7 @@ class Top(App[None]):
                     self._draw(answers)
             with suppress(TimeoutError):
                 await asyncio.wait_for(
-                    self._stale.wait(), max(1, _SHARE * (time.monotonic() - began))
+                    self._stale.wait(), max(1, _PAUSE_FACTOR * (time.monotonic() - began))
                 )
 
     def _draw(self, answers: list[dict[str, Any]]) -> None:

@@ -83,18 +83,18 @@ def make_server(
 
     @server.tool(description=f"Give an agent a task, in a team of any name. {choices}")
     async def spawn(team: str, agent: str, task: str) -> dict[str, Any]:
-        return _as_json(await _told(swarm.spawn(team, agent, task)))
+        return _as_json(await _with_tool_errors(swarm.spawn(team, agent, task)))
 
     @server.tool()
     async def status(id: str) -> dict[str, Any]:
         """A task as it is now, with its output so far: only the end of it, if `truncated`."""
-        return _as_json(await _told(swarm.status(id)))
+        return _as_json(await _with_tool_errors(swarm.status(id)))
 
     @server.tool()
     async def send(id: str, message: str) -> str:
         """Put a message into an unfinished task's inbox."""
-        agent = (await _told(swarm.status(id))).agent
-        await _told(swarm.send(id, message))
+        agent = (await _with_tool_errors(swarm.status(id))).agent
+        await _with_tool_errors(swarm.send(id, message))
         if agent in commands:
             return (
                 f"It is in the inbox, but {agent} is a command, which cannot read that. Only a "
@@ -105,35 +105,35 @@ def make_server(
     @server.tool()
     async def inbox(id: str) -> list[str]:
         """The messages that a task has not read yet."""
-        return await _told(swarm.inbox(id))
+        return await _with_tool_errors(swarm.inbox(id))
 
     @server.tool(description=f"Stop a task's agent, and then give the task to another. {choices}")
     async def handoff(
         id: str, to: str | None = None, note: str | None = None, timeout: Wait = 30
     ) -> dict[str, Any]:
-        return _as_json(await _told(swarm.handoff(id, to, note, timeout)))
+        return _as_json(await _with_tool_errors(swarm.handoff(id, to, note, timeout)))
 
     @server.tool()
     async def cancel(id: str) -> dict[str, Any]:
         """Stop a task, or end a schedule."""
         if id.startswith("every-"):
-            await _told(swarm.unschedule(id))
+            await _with_tool_errors(swarm.unschedule(id))
             return {"id": id, "status": "cancelled"}
-        return _as_json(await _told(swarm.cancel(id)))
+        return _as_json(await _with_tool_errors(swarm.cancel(id)))
 
     @server.tool()
     async def collect(team: str, timeout: Wait = 30) -> list[dict[str, Any]]:
         """A team's tasks, once all have finished; or at the timeout, as they are."""
-        return [_as_json(task) for task in await _told(swarm.collect(team, timeout))]
+        return [_as_json(task) for task in await _with_tool_errors(swarm.collect(team, timeout))]
 
     @server.tool(description=f"Spawn a task now and regularly, unless the last runs on. {choices}")
     async def schedule(team: str, agent: str, task: str, every: Period) -> str:
-        return await _told(swarm.schedule(team, agent, task, every))
+        return await _with_tool_errors(swarm.schedule(team, agent, task, every))
 
     return server
 
 
-async def _told(answer: Awaitable[T]) -> T:
+async def _with_tool_errors(answer: Awaitable[T]) -> T:
     """The SDK shows a model the text of a `ToolError` alone."""
     try:
         return await answer

@@ -52,7 +52,7 @@ class Packed(Parcel):
         return message[0].with_values(carried), args, kwargs, message[3]
 
 
-class Fragile:
+class WithFallback:
     """Arrives as `value` if that can be pickled and unpickled, and otherwise as `fallback`."""
 
     __slots__ = ("fallback", "value")
@@ -117,13 +117,13 @@ def pack_error(error: BaseException, limit: int | None) -> Packed:
     try:
         return pack(Call(_with_traceback, _Error(error), text), limit=limit)
     except (TypeError, ValueError):
-        return pack(Call(_with_traceback, _likeness(error), text[-50_000:]))
+        return pack(Call(_with_traceback, _stand_in(error), text[-50_000:]))
 
 
-def loose(reason: object) -> object:
+def portable_reason(reason: object) -> object:
     """A reason of the user's own class arrives as a `Failure`, if it cannot as itself."""
     foreign = isinstance(reason, ExitReason) and type(reason).__module__ != ExitReason.__module__
-    return Fragile(reason, Failure(show(reason))) if foreign else reason
+    return WithFallback(reason, Failure(show(reason))) if foreign else reason
 
 
 def without_refs(reason: ExitReason) -> ExitReason:
@@ -154,7 +154,7 @@ class _Pickler(script.Pickler):
             return _load_ref, (len(self.cells) - 1, value._timeout)
         if kind is Address:
             return _load_address, (value._route.name, value._own_timeout)
-        if kind is Fragile:
+        if kind is WithFallback:
             try:
                 return _load_or, (_dump(value.value, self.cells, self.within), value.fallback)
             except Exception:
@@ -164,10 +164,10 @@ class _Pickler(script.Pickler):
         if any(value is error for error in self.within):
             raise ValueError("An error cannot be a part of itself")
         if kind is Panic:
-            error = None if value.error is None else Call(_unless_imitated, _Error(value.error))
+            error = None if value.error is None else Call(_unless_stand_in, _Error(value.error))
             return _load_panic, (error, value.type_name, value.message, value.traceback)
         if kind is Shutdown or kind is Failure:
-            return kind, (Fragile(value.detail, show(value.detail)),)
+            return kind, (WithFallback(value.detail, show(value.detail)),)
         if kind is ContextVar:
             return _reduce_variable(value)
         return super().reducer_override(value)
@@ -178,7 +178,7 @@ class _Pickler(script.Pickler):
         if len(within) <= _LONGEST_CHAIN and not any(error is other for other in self.within):
             with suppress(Exception):
                 data = _dump(_parts_of(error), self.cells, within)
-        return _load_or, (data, _likeness(error))
+        return _load_or, (data, _stand_in(error))
 
 
 def _dump(value: object, cells: list[Cell], within: tuple[BaseException, ...] = ()) -> bytes:
@@ -217,7 +217,7 @@ def _parts_of(error: BaseException) -> Call:
     def part(value: object) -> object:
         if isinstance(value, BaseException):
             return _Error(value)
-        return value if is_plain(value) else Fragile(value, show(value))
+        return value if is_plain(value) else WithFallback(value, show(value))
 
     reduced: Any = error.__reduce_ex__(5)
     make, arguments, state = reduced[0], reduced[1], reduced[2] if reduced[2:] else None
@@ -248,14 +248,14 @@ def _assemble(make: Any, arguments: Any, own_args: Any, state: Any, cause: Any) 
     return error
 
 
-def _likeness(error: BaseException) -> Call:
+def _stand_in(error: BaseException) -> Call:
     base = next(cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls)
     summary = Panic(error)
     text = summary.traceback if error.__traceback__ else ""
-    return Call(_imitate, summary.type_name, base, summary.message[:10_000], text[-50_000:])
+    return Call(_make_stand_in, summary.type_name, base, summary.message[:10_000], text[-50_000:])
 
 
-def _imitate(name: str, base: type[BaseException], message: str, text: str) -> BaseException:
+def _make_stand_in(name: str, base: type[BaseException], message: str, text: str) -> BaseException:
     """A stand-in with the error's name and message, which its nearest built-in base catches."""
     if issubclass(base, BaseExceptionGroup):
         base = Exception
@@ -265,7 +265,7 @@ def _imitate(name: str, base: type[BaseException], message: str, text: str) -> B
     return error
 
 
-def _unless_imitated(error: BaseException) -> BaseException | None:
+def _unless_stand_in(error: BaseException) -> BaseException | None:
     return None if hasattr(error, "_is_stand_in") else error
 
 

@@ -23,26 +23,26 @@ class Heartbeat:
     def __init__(
         self,
         main_node: Node,
-        population: Iterable[Cell],
+        actors: Iterable[Cell],
         ping: Callable[[], object],
         give_up: Callable[[Cell, Cause], object],
     ) -> None:
         self._main_node = main_node
-        self._population = population
+        self._actors = actors
         self._ping = ping
         self._give_up = give_up
         self._ending: dict[Cell, None] = {}
         self._alarm: alarms.Alarm | None = None  # until the next ping
         self._silence: Deadline | None = None  # until its answer
 
-    def keep(self, cell: Cell) -> None:
+    def watch(self, cell: Cell) -> None:
         self._ending[cell] = None
         if self._alarm is None and self._silence is None:
             self.answered()
 
     def answered(self) -> None:
         self.end()
-        self._alarm = self._main_node.alarms.after(_BETWEEN_PINGS, self._ask)
+        self._alarm = self._main_node.alarms.after(_BETWEEN_PINGS, self._send_ping)
 
     def end(self) -> None:
         alarms.cancel(self._alarm)
@@ -50,10 +50,10 @@ class Heartbeat:
             self._silence.cancel()
         self._alarm = self._silence = None
 
-    def _ask(self) -> None:
+    def _send_ping(self) -> None:
         self._alarm = None
         if self._oldest() is not None:
-            patience = max((cell.patience for cell in list(self._population)), default=0) or inf
+            patience = max((cell.patience for cell in list(self._actors)), default=0) or inf
             if patience < inf:
                 silent = partial(self._silent, patience)
                 self._silence = Deadline(self._main_node, patience, silent)

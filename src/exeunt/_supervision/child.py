@@ -75,11 +75,11 @@ class Child:
         "early_exit",
         "id",
         "reason",
+        "restart_token",
         "restarts",
         "running",
         "spec",
         "supervisor",
-        "ticket",
         "wanted",
         "why",
     )
@@ -99,7 +99,7 @@ class Child:
         self.running = False  # it has started, and its exit has not been dealt with
         self.early_exit = False  # from another node, its exit came before its start was seen
         self.wanted = False  # if it ends, it may be replaced
-        self.ticket: object = None  # stands for the restart that it is waiting for
+        self.restart_token: object = None  # stands for the restart that it is waiting for
         self.buffers: list[RestartBuffer] | None = None
         self.restarts = 0
         self.reason: ExitReason = SHUTDOWN  # of the last actor that had started
@@ -121,7 +121,7 @@ class Child:
     def started(self, *, replacing: bool) -> Ref[Any]:
         assert self.cell is not None
         node, ref = self.supervisor.node, self.cell.ref
-        self.running, self.ticket = True, None
+        self.running, self.restart_token = True, None
         self.wanted = self.spec._settings.restart != "temporary"
         self._started_at = node.loop.time()
         if replacing:
@@ -145,7 +145,7 @@ class Child:
     def give_up(self) -> None:
         """It will not be replaced, so its address stops holding messages."""
         self.running = self.wanted = False
-        self.ticket = None
+        self.restart_token = None
         self._give_up_buffers()
 
     def should_restart(self, cell: Cell) -> bool:

@@ -139,23 +139,23 @@ class OrderedChildren(Children):
         if not self.allows_restart(failed):
             return
         group = restart_group(self._plan.strategy, self.children.values(), failed)
-        ticket = object()
+        token = object()
         for child in group:
             if child.spec._settings.restart != "temporary":
-                child.wanted, child.ticket = True, ticket
+                child.wanted, child.restart_token = True, token
         for child in reversed(group):
             if child.running:  # as in OTP, they do not wait for the one that failed to settle
                 await self._stop(child)
-            if child.ticket is not ticket:
+            if child.restart_token is not token:
                 self._retire(child)
         if delay := failed.backoff():
-            self.ctx.tell_after(delay, self.resume, group, ticket)
+            self.ctx.tell_after(delay, self.resume, group, token)
         else:
-            await self.resume(group, ticket)
+            await self.resume(group, token)
 
-    async def resume(self, group: Sequence[Child], ticket: object) -> None:
+    async def resume(self, group: Sequence[Child], token: object) -> None:
         """Start the children of a restart, except any that were terminated while it waited."""
-        due = [child for child in group if child.ticket is ticket]
+        due = [child for child in group if child.restart_token is token]
         for child in due:
             if not await self._await_predecessor(child):
                 return
@@ -164,19 +164,19 @@ class OrderedChildren(Children):
                 await self._launch(child, replacing=True)
             except START_ERRORS:
                 for later in due:
-                    later.ticket = None
+                    later.restart_token = None
                 # Through the mailbox, so that a shutdown can get in between two attempts.
-                child.ticket = _RETRY
+                child.restart_token = _RETRY
                 self.cell.tell_self(self.retry, child)
                 return
 
     async def retry(self, child: Child) -> None:
-        if child.ticket is _RETRY:
+        if child.restart_token is _RETRY:
             await self._restart(child)
             return
         # It was terminated meanwhile, and with it went the restart of those after it.
         for other in list(self.children.values()):
-            if not other.running and other.ticket is None:
+            if not other.running and other.restart_token is None:
                 self._retire(other)
 
     async def _launch(self, child: Child, *, replacing: bool = False) -> Ref[Any]:
@@ -226,6 +226,6 @@ class OrderedChildren(Children):
 
     def _stopped(self, key: Hashable) -> Child:
         child = self._known(key)
-        if child.running or child.ticket:
+        if child.running or child.restart_token:
             raise refusal(self.cell, key, "running" if child.running else "restarting")
         return child

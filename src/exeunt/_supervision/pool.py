@@ -76,8 +76,8 @@ class PoolCell(Cell):
     @staticmethod
     def interface_of(spec: Spec[Any]) -> HandlerTable:
         worker: Spec[Any] = spec._args[0]
-        kind: HandlerTable = worker._table.cls._exeunt_cell.interface_of(worker)
-        return kind
+        table: HandlerTable = worker._table.cls._exeunt_cell.interface_of(worker)
+        return table
 
     @property
     def interface(self) -> HandlerTable:

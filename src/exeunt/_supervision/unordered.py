@@ -175,20 +175,20 @@ class UnorderedChildren(Children):
 
     def _restart(self, child: Child) -> None:
         if self.allows_restart(child):
-            child.ticket = ticket = object()
-            go_on = partial(self.cell.tell_self, self._back_off, child, ticket, child.backoff())
+            child.restart_token = token = object()
+            go_on = partial(self.cell.tell_self, self._back_off, child, token, child.backoff())
             if child.cell is None:
                 go_on()
             else:
                 SettledWait(child.cell)._join(go_on)
 
-    def _back_off(self, child: Child, ticket: object, delay: float) -> None:
-        if child.ticket is not ticket:
+    def _back_off(self, child: Child, token: object, delay: float) -> None:
+        if child.restart_token is not token:
             return
         if child.cell is not None and child.cell.stuck:
             self.end_as_stuck(child.cell)
         elif delay:
-            self.ctx.tell_after(delay, self._back_off, child, ticket, 0)
+            self.ctx.tell_after(delay, self._back_off, child, token, 0)
         else:
             self._launch(child, None)
 

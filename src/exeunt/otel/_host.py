@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import metrics, trace
 
 from exeunt import System
-from exeunt._placement.codec import Fragile
+from exeunt._placement.codec import WithFallback
 from exeunt._runtime import walk
 from exeunt.events import ActorExited, ChildRestarted, Event
 from exeunt.otel._export import export, sdk_behind
@@ -54,7 +54,9 @@ class _InHost(Tracing):
         meter.create_observable_up_down_counter(
             "exeunt.mailbox.size", [self._mailboxes], "{message}"
         )
-        self._far: dict[object, int] = {}  # what each actor in a worker had left at its last turn
+        self._remote_backlogs: dict[
+            object, int
+        ] = {}  # what each actor in a worker had left at its last turn
 
     def receive(self, report: tuple[Any, ...]) -> None:
         match report:
@@ -66,9 +68,9 @@ class _InHost(Tracing):
                     and cell.packer
                     and not cell.dead
                 ):
-                    self._far[key] = backlog
+                    self._remote_backlogs[key] = backlog
                 else:
-                    self._far.pop(key, None)
+                    self._remote_backlogs.pop(key, None)
             case ("span", data):
                 try:
                     export(data, self._tracer_of(*data["instrumentation_scope"]))
@@ -83,11 +85,11 @@ class _InHost(Tracing):
                 "exeunt.reason": type(event.reason).__name__,
             }
             (self._exits if isinstance(event, ActorExited) else self._restarts).add(1, attributes)
-            self._far.pop(cell.key, None)
+            self._remote_backlogs.pop(cell.key, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         sdk = sdk_behind(self._tracer_of("exeunt"))
-        return InWorker, (Fragile(sdk.sampler, None) if sdk else None,)
+        return InWorker, (WithFallback(sdk.sampler, None) if sdk else None,)
 
     def _tracer_of(self, scope: str, version: str | None = None) -> trace.Tracer:
         """Looked up anew, since the global provider may be set after `instrument`."""
@@ -96,5 +98,7 @@ class _InHost(Tracing):
     def _mailboxes(self, options: object) -> Iterable[metrics.Observation]:
         sizes = Counter[str]()
         for cell, _ in walk(self.main_node.root.children if hasattr(self, "main_node") else ()):
-            sizes[cell.table.cls.__name__] += cell.backlog_size() or self._far.get(cell.key, 0)
+            sizes[cell.table.cls.__name__] += cell.backlog_size() or self._remote_backlogs.get(
+                cell.key, 0
+            )
         return [metrics.Observation(size, {_CLASS: cls}) for cls, size in sizes.items()]

@@ -4,7 +4,7 @@ from exeunt.testing._clock import virtual_loop
 from exeunt.testing._idle import idle
 from exeunt.testing._placement import OnSimulatedNode
 from exeunt.testing._recorder import Recorder
-from exeunt.testing._shuffle import SimulatedPanic
+from exeunt.testing._scheduler import SimulatedPanic
 from exeunt.testing._simulation import simulated_loop, strikes
 
 __all__ = [

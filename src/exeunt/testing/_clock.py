@@ -15,7 +15,7 @@ from typing import Any
 from exeunt.testing._idle import IdleDetector
 
 # Real seconds for which the clock waits on threads that show no sign of life.
-_PATIENCE = 1.0
+_THREAD_TIMEOUT = 1.0
 _POLL = 0.001
 
 
@@ -64,8 +64,10 @@ class _Clock:
         self._known_threads = set(threading.enumerate())
         self._seen_threads: set[threading.Thread] = set()
         self._executing: set[asyncio.Future[Any]] = set()
-        self._patience = _PATIENCE
-        self._stirred = False  # a thread has left the loop something that it may not have read
+        self._wait_left = _THREAD_TIMEOUT
+        self._woken_by_thread = (
+            False  # a thread has left the loop something that it may not have read
+        )
         self._call_soon_threadsafe = loop.call_soon_threadsafe
         self._run_in_executor = loop.run_in_executor
         self._readers: set[object] = set()  # as for a process; transports do not come this way
@@ -108,23 +110,23 @@ class _Clock:
         return self._call_at(self._now + delay, callback, *args, context=context)
 
     def _from_thread(self, *args: Any, context: Context | None = None) -> asyncio.Handle:
-        self._patience = _PATIENCE
-        self._stirred = True
+        self._wait_left = _THREAD_TIMEOUT
+        self._woken_by_thread = True
         return self._call_soon_threadsafe(*args, context=context)
 
     def _execute(self, *args: Any) -> asyncio.Future[Any]:
         future: asyncio.Future[Any] = self._run_in_executor(*args)
-        self._patience = _PATIENCE
+        self._wait_left = _THREAD_TIMEOUT
         self._executing.add(future)
         future.add_done_callback(self._executing.discard)
         return future
 
     def _watch_reader(self, fd: Any, callback: Callable[..., object], *args: Any) -> None:
         def ready() -> None:
-            self._patience = _PATIENCE
+            self._wait_left = _THREAD_TIMEOUT
             callback(*args)
 
-        self._patience = _PATIENCE
+        self._wait_left = _THREAD_TIMEOUT
         self._readers.add(fd)
         self._add_reader(fd, ready)
 
@@ -140,12 +142,12 @@ class _Clock:
             return
         when = timers[0][0]
         at_work = self._threads_at_work()
-        if self._stirred:  # read second: a thread that has ended by now has set it by now
-            self._stirred = False
+        if self._woken_by_thread:  # read second: a thread that has ended by now has set it by now
+            self._woken_by_thread = False
             when = self._now
-        elif at_work and self._patience > 0:
+        elif at_work and self._wait_left > 0:
             time.sleep(_POLL)
-            self._patience -= _POLL
+            self._wait_left -= _POLL
             when = min(when, self._now + _POLL)
         self._now = when
         while timers and timers[0][0] <= when:
@@ -156,5 +158,5 @@ class _Clock:
     def _threads_at_work(self) -> bool:
         threads = other_threads() - self._known_threads
         if threads != self._seen_threads:
-            self._seen_threads, self._patience = threads, _PATIENCE
+            self._seen_threads, self._wait_left = threads, _THREAD_TIMEOUT
         return bool(threads or self._executing or self._readers)

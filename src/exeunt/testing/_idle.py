@@ -21,7 +21,7 @@ class IdleDetector:
         self._call_soon = loop.call_soon
         self._quiet = 0
         self._watching = False
-        vars(loop).update(call_soon=self._noted, _exeunt_idle=self)
+        vars(loop).update(call_soon=self._on_call_soon, _exeunt_idle=self)
 
     @staticmethod
     def of(loop: asyncio.AbstractEventLoop) -> IdleDetector:
@@ -31,9 +31,9 @@ class IdleDetector:
         self._quiet = 0
         if not self._watching:
             self._watching = True
-            self._call_soon(self._look)
+            self._call_soon(self._poll)
 
-    def _noted(
+    def _on_call_soon(
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
         handle = self._call_soon(callback, *args, context=context)
@@ -41,10 +41,10 @@ class IdleDetector:
             self.watch()
         return handle
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         self._quiet += 1
         if self._quiet <= _QUIET_ITERATIONS:
-            self._call_soon(self._look)
+            self._call_soon(self._poll)
             return
         self._watching = False
         waiters = [waiter for waiter in self.waiters if not waiter.done()]

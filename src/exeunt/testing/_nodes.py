@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from exeunt import NoConnection, System
-from exeunt._placement.backlog import Frame
-from exeunt._placement.channel import Channel
-from exeunt._placement.downlink import Downlink
-from exeunt._placement.proxy import Proxy
-from exeunt._placement.uplink import Uplink
+from exeunt._placement.frames import Frame
+from exeunt._placement.remote.channel import Channel
+from exeunt._placement.remote.downlink import Downlink
+from exeunt._placement.remote.proxy import Proxy
+from exeunt._placement.remote.uplink import Uplink
 from exeunt._runtime import Message, Node, SettledWait
-from exeunt.testing._shuffle import Fate
+from exeunt.testing._scheduler import SeededScheduler
 
 # Seconds for which a batch of frames is on its way. They are small beside any usual timeout.
 _DELAYS = (0, 0, 0, 0.001, 0.01)
@@ -26,17 +26,19 @@ _BATCH_BYTES = (1, 1000, 100_000)
 class _Wire:
     """One direction. It has one batch on its way at a time, and asks for the next when idle."""
 
-    def __init__(self, fate: Fate, main_node: Node, take: Callable[[], list[Frame]]) -> None:
+    def __init__(
+        self, scheduler: SeededScheduler, main_node: Node, take: Callable[[], list[Frame]]
+    ) -> None:
         self.receiver: Channel
         self.is_busy = self.is_cut = False
-        self._fate = fate
+        self._scheduler = scheduler
         self._main_node = main_node
         self._take = take
 
     def carry(self) -> None:
         if not (self.is_busy or self.is_cut) and (frames := self._take()):
             self.is_busy = True
-            delay, main_node = self._fate.random.choice(_DELAYS), self._main_node
+            delay, main_node = self._scheduler.random.choice(_DELAYS), self._main_node
             main_node.loop.call_later(
                 delay, self._arrive, pickle.dumps(frames), context=main_node.context
             )
@@ -50,7 +52,7 @@ class _Wire:
 
 
 class _SimulatedUplink(Uplink):
-    def on_prepare(self, heritage: dict[str, Any]) -> None:
+    def on_prepare(self, inherited: dict[str, Any]) -> None:
         """It shares the test's interpreter, which must stay as it is."""
 
     def watch_for_inspector(self) -> None:
@@ -60,10 +62,10 @@ class _SimulatedUplink(Uplink):
 class _ToHost:
     """The worker's transport. It is never full."""
 
-    def __init__(self, fate: Fate, host: Node) -> None:
+    def __init__(self, scheduler: SeededScheduler, host: Node) -> None:
         self.unsent: deque[Frame] = deque()
-        self.wire = _Wire(fate, host, self._take)
-        self._fate = fate
+        self.wire = _Wire(scheduler, host, self._take)
+        self._scheduler = scheduler
 
     def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
         self.unsent.append(frame)
@@ -76,7 +78,7 @@ class _ToHost:
         pass
 
     def _take(self) -> list[Frame]:
-        count = self._fate.random.randint(len(self.unsent) // 2, len(self.unsent)) or 1
+        count = self._scheduler.random.randint(len(self.unsent) // 2, len(self.unsent)) or 1
         return [self.unsent.popleft() for _ in range(min(count, len(self.unsent)))]
 
 
@@ -85,14 +87,14 @@ class SimulatedWorker:
 
     kill_timeout = 60.0
 
-    def __init__(self, fate: Fate, channel: Downlink) -> None:
-        self._fate = fate
+    def __init__(self, scheduler: SeededScheduler, channel: Downlink) -> None:
+        self._scheduler = scheduler
         self._channel = channel
-        self._to_host = to_host = _ToHost(fate, channel.main_node)
+        self._to_host = to_host = _ToHost(scheduler, channel.main_node)
         self.uplink = Context().run(_SimulatedUplink, channel.limit, lambda _: to_host)
-        self._wire = _Wire(fate, channel.main_node, self._take)
+        self._wire = _Wire(scheduler, channel.main_node, self._take)
         self._wire.receiver, to_host.wire.receiver = self.uplink, channel
-        fate.nodes[self] = None
+        scheduler.nodes[self] = None
 
     def send(
         self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
@@ -121,13 +123,13 @@ class SimulatedWorker:
         """Nothing more crosses, from this instant. Its code cannot be made to vanish, so it is
         unwound unheard before the host is told.
         """
-        if self in self._fate.nodes:
-            del self._fate.nodes[self]
+        if self in self._scheduler.nodes:
+            del self._scheduler.nodes[self]
             self._wire.is_cut = self._to_host.wire.is_cut = True
             self.uplink.main_node.post(self._unwind)
 
     def _take(self) -> list[Frame]:
-        return self._channel.backlog.take(self._fate.random.choice(_BATCH_BYTES))
+        return self._channel.backlog.take(self._scheduler.random.choice(_BATCH_BYTES))
 
     def _unwind(self) -> None:
         uplink = self.uplink

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, final
 
 from exeunt import Spec
-from exeunt._placement.process import MAX_MESSAGE_SIZE, packer
+from exeunt._placement.limits import MAX_MESSAGE_SIZE, packer
 from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement
-from exeunt.testing._shuffle import fate_of
+from exeunt.testing._scheduler import scheduler_of
 
 
 @final
@@ -24,10 +24,10 @@ class OnSimulatedNode(Placement):
         self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> Cell:
         # Not at the top, since they load cloudpickle and `import exeunt.testing` must not.
-        from exeunt._placement.downlink import place
+        from exeunt._placement.remote.downlink import place
         from exeunt.testing._nodes import SimulatedWorker
 
-        start = partial(SimulatedWorker, fate_of(main_node.loop, "OnSimulatedNode()"))
+        start = partial(SimulatedWorker, scheduler_of(main_node.loop, "OnSimulatedNode()"))
         return place(main_node, spec, parent, record, MAX_MESSAGE_SIZE, start)
 
     def _packer(self) -> Packer:

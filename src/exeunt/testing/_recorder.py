@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from exeunt import Panic, System
 from exeunt.events import ActorExited, Event
-from exeunt.testing._shuffle import SimulatedPanic
+from exeunt.testing._scheduler import SimulatedPanic
 
 E = TypeVar("E", bound=Event)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from exeunt import Actor
 from exeunt.testing._clock import virtual_loop
-from exeunt.testing._shuffle import Fate, Odds, fate_of
+from exeunt.testing._scheduler import FaultRates, SeededScheduler, scheduler_of
 
 
 def simulated_loop(
@@ -22,7 +22,7 @@ def simulated_loop(
     if type(seed) is not int:
         raise TypeError(f"{seed!r} is not a seed. Give a whole number.")
     loop = virtual_loop(loop_factory)
-    vars(loop).update(_exeunt_simulation=Fate(seed))
+    vars(loop).update(_exeunt_simulation=SeededScheduler(seed))
     return loop
 
 
@@ -48,9 +48,9 @@ def strikes(
     classes = among if isinstance(among, tuple) else (among,)
     if not classes or not all(isinstance(c, type) and issubclass(c, Actor) for c in classes):
         raise TypeError(f"among={among!r} is not a class of actor. Give one, or a tuple of them.")
-    fate = fate_of(asyncio.get_running_loop(), "strikes()")
-    outer, fate.odds = fate.odds, Odds(kills, panics, classes, losses)
+    scheduler = scheduler_of(asyncio.get_running_loop(), "strikes()")
+    outer, scheduler.rates = scheduler.rates, FaultRates(kills, panics, classes, losses)
     try:
         yield
     finally:
-        fate.odds = outer
+        scheduler.rates = outer

@@ -15,16 +15,16 @@ from typing import Any
 
 import ray
 
-from exeunt._placement.backlog import Frame, weight
-from exeunt._placement.ray.ledger import WINDOW, Ledger, Letter
-from exeunt._placement.uplink import RELEASE_GRACE, Uplink, serve
+from exeunt._placement.frames import Frame, estimate_size
+from exeunt._placement.ray.reliable import WINDOW, Packet, ReliableStream
+from exeunt._placement.remote.uplink import RELEASE_GRACE, Uplink, serve
 
 HEARTBEAT = 1.0
 # With the releases, this ends before Ray, by default after 15 s, declares a machine dead.
 LONGEST_SILENCE = 8.0
 
-_LOOK_EVERY = 0.002
-_LOOKS = 20
+_POLL_INTERVAL = 0.002
+_MOST_POLLS = 20
 
 
 class RayNode:
@@ -32,7 +32,7 @@ class RayNode:
 
     def __init__(self, limit: int) -> None:
         self._outbox = _Outbox()
-        self._heard: float | None = None
+        self._last_call_at: float | None = None
         connected: Future[Uplink] = Future()
 
         def connect(uplink: Uplink) -> _Outbox:
@@ -46,29 +46,29 @@ class RayNode:
         self._uplink = connected.result()
         threading.Thread(target=self._watch, name="exeunt watchdog", daemon=True).start()
 
-    def whereabouts(self) -> tuple[str, int]:
+    def location(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, int, float]:
+    def exchange(self, number: int, again: bool, packet: Packet) -> tuple[Packet, int, float]:
         """Also returns how many bytes the node has taken, and how long it has waited, in all."""
-        self._heard = monotonic()
+        self._last_call_at = monotonic()
         return *self._outbox.exchange(
-            number, again, letter
+            number, again, packet
         ), self._uplink.main_node.deadlines.excused
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
         """Signals reach only the main thread, which is Ray's. This reaches Python code on any."""
         thread = self._uplink.main_node.thread
-        for _ in range(_LOOKS):
+        for _ in range(_MOST_POLLS):
             frame = sys._current_frames().get(thread)
             if error := self._uplink.interruption(key, killed_for, frame):
                 raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
                 raise_in(ctypes.c_ulong(thread), ctypes.py_object(error))
                 return
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL)
 
     def _watch(self) -> None:
-        while self._heard is None or monotonic() - self._heard < LONGEST_SILENCE:
+        while self._last_call_at is None or monotonic() - self._last_call_at < LONGEST_SILENCE:
             time.sleep(HEARTBEAT / 4)
         self._uplink.main_node.post(self._uplink.end, "its host was out of reach")
         self._outbox.close()
@@ -82,7 +82,7 @@ class _Outbox:
     uplink: Uplink
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._stream = ReliableStream()
         self._changed = threading.Condition(threading.RLock())
         self._latest = -1
         self._unsent_bytes = self._taken = self._reported = 0
@@ -92,20 +92,20 @@ class _Outbox:
     def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
         # The call needs the interpreter to leave, so whatever is sent meanwhile joins the batch.
         with self._changed:
-            self._ledger.unsent.append(frame)
-            self._unsent_bytes += weight(frame)
-            if len(self._ledger.unsent) == 1:
+            self._stream.unsent.append(frame)
+            self._unsent_bytes += estimate_size(frame)
+            if len(self._stream.unsent) == 1:
                 self._changed.notify_all()
-            if self._unsent_bytes + self._ledger.unacknowledged_bytes > WINDOW:
+            if self._unsent_bytes + self._stream.unacknowledged_bytes > WINDOW:
                 self.flush(wait=True)
 
     def flush(self, *, wait: bool = False) -> None:
         if wait:
             with self._changed:
-                ledger = self._ledger
-                self._awaited = count = ledger.sent + bool(ledger.unsent)
+                stream = self._stream
+                self._awaited = count = stream.sent + bool(stream.unsent)
                 self._changed.notify_all()
-                while ledger.acknowledged < count and not self._closed:
+                while stream.acknowledged < count and not self._closed:
                     began = monotonic()
                     self._changed.wait(HEARTBEAT / 10)
                     self.excuse(monotonic() - began)
@@ -118,23 +118,23 @@ class _Outbox:
             self._closed = True
             self._changed.notify_all()
 
-    def exchange(self, number: int, again: bool, letter: Letter) -> tuple[Letter, int]:
-        ledger = self._ledger
+    def exchange(self, number: int, again: bool, packet: Packet) -> tuple[Packet, int]:
+        stream = self._stream
         with self._changed:
-            if frames := ledger.read(letter):
+            if frames := stream.read(packet):
                 main_node = self.uplink.main_node
                 urgent = any(frame[0] != "message" for frame in frames)
                 (main_node.call_urgently if urgent else main_node.post)(
-                    self._take, frames, ledger.received_bytes
+                    self._take, frames, stream.received_bytes
                 )
             self._latest = max(self._latest, number)
             self._changed.notify_all()
-            # The host may be waiting to hear that a large letter has arrived.
-            if not again and sum(map(len, letter[2])) < WINDOW // 16:
+            # The host may be waiting to hear that a large packet has arrived.
+            if not again and sum(map(len, packet[2])) < WINDOW // 16:
                 self._changed.wait_for(partial(self._is_due, number), HEARTBEAT)
             self._unsent_bytes = 0
             self._reported = self._taken
-            return ledger.write(again=again), self._taken
+            return stream.write(again=again), self._taken
 
     def _take(self, frames: list[Frame], bytes_in_all: int) -> None:
         self._taken = bytes_in_all
@@ -147,16 +147,16 @@ class _Outbox:
         return self._taken - self._reported >= WINDOW // 4
 
     def _is_due(self, number: int) -> bool:
-        ledger = self._ledger
-        has_news = bool(ledger.unsent) or self._has_made_room()
-        return has_news or self._latest > number or ledger.acknowledged < self._awaited
+        stream = self._stream
+        has_news = bool(stream.unsent) or self._has_made_room()
+        return has_news or self._latest > number or stream.acknowledged < self._awaited
 
 
 def await_end(pid: int) -> None:
     """A Ray task, for the machine of a node that Ray has given up. Returns when it has ended."""
     with suppress(OSError):
         while _is_running(pid):
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL)
 
 
 def _is_running(pid: int) -> bool:

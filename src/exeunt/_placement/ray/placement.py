@@ -12,10 +12,10 @@ except ModuleNotFoundError as error:
         'exeunt.ray needs Ray. In a clone of Exeunt, run: pip install ".[ray]"', name=error.name
     ) from error
 
-from exeunt._placement.downlink import place
-from exeunt._placement.process import MAX_MESSAGE_SIZE, check_message_size, packer
-from exeunt._placement.ray.caller import Caller
+from exeunt._placement.limits import MAX_MESSAGE_SIZE, check_message_size, packer
 from exeunt._placement.ray.node import RayNode
+from exeunt._placement.ray.worker import RayWorker
+from exeunt._placement.remote.downlink import place
 from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement, Spec
 
 _ACTOR_CLASS = ray.remote(RayNode)
@@ -57,7 +57,7 @@ class OnRay(Placement):
     def _place(
         self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> Cell:
-        start = partial(Caller, _ACTOR_CLASS, self._options | _FIXED)
+        start = partial(RayWorker, _ACTOR_CLASS, self._options | _FIXED)
         return place(main_node, spec, parent, record, self._limit, start)
 
     def _packer(self) -> Packer:

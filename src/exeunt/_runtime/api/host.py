@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.node import Node
     from exeunt._runtime.messaging.reply import Reply
 
-_LOOK_EVERY = 0.05
+_POLL_INTERVAL = 0.05
 _UNTRACKED_GRACE = 1.0
 
 
@@ -43,7 +43,7 @@ class Host:
         self._closing: Reply[None] | None = None
         self._failure: BaseException | None = None
         # A Ctrl-C that lands in an Event or a Future can leave its lock held. This has none.
-        self._news: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(
             target=self._serve, args=(make_node,), name="exeunt", daemon=True
         )
@@ -87,7 +87,7 @@ class Host:
             if self._closing is None:
                 node.root.closing = True
                 closing = ShutdownReply(node)
-                closing._join(partial(self._news.put, None))
+                closing._join(partial(self._wakeups.put, None))
                 closing._join(self._stop_loop)  # also if this thread has given up on it by then
                 node.call_urgently(node.root.shut_down, closing)
                 self._closing = closing
@@ -100,13 +100,13 @@ class Host:
     def _await_start(self) -> bool:
         """Returns whether there is a node."""
         while not hasattr(self, "node") and self._failure is None:
-            if not self._await_news() and self._thread.ident is None:
+            if not self._await_wakeup() and self._thread.ident is None:
                 return False  # the thread was never started
         return self._failure is None
 
-    def _await_news(self) -> bool:
+    def _await_wakeup(self) -> bool:
         try:
-            self._news.get(timeout=_LOOK_EVERY)
+            self._wakeups.get(timeout=_POLL_INTERVAL)
         except Empty:
             return False
         return True
@@ -124,7 +124,7 @@ class Host:
         """Wait for `closing`, but not on a thread that has stopped answering."""
         unanswered: list[float] = []  # since when
         while not closing._outcome:
-            if self._await_news():
+            if self._await_wakeup():
                 continue
             if since := unanswered[:1]:
                 self._check_blocked(*since)
@@ -159,7 +159,7 @@ class Host:
             self._failure = error
             return
         finally:
-            self._news.put(None)
+            self._wakeups.put(None)
         serve_until(loop, lambda: not self._serving)
         if not node.root.children:
             end_untracked(loop)

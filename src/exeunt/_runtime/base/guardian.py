@@ -24,7 +24,7 @@ TO_ALL = 128  # added to a signal's number: send it to the descendants too
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_LOOK_EVERY = 0.25
+_POLL_INTERVAL = 0.25
 
 
 def prctl(option: int, value: int) -> None:
@@ -94,7 +94,7 @@ class Guardian:
         finally:
             while self.reap():
                 self.signal_all(signal.SIGKILL)
-                if select.select([woken], [], [], _LOOK_EVERY)[0]:
+                if select.select([woken], [], [], _POLL_INTERVAL)[0]:
                     os.read(woken, 4096)
             if sys.platform != "linux":
                 self.signal_all(signal.SIGKILL)
@@ -131,7 +131,7 @@ class Guardian:
         lenient = False  # all have been asked to leave, and the host is keeping the time
         # The host's forks may hold the socket open, so its silence proves nothing.
         while self.reap() and (lenient or not self.ended) and os.getppid() == self.host:
-            for descriptor, _ in poll.poll(_LOOK_EVERY * 1000):
+            for descriptor, _ in poll.poll(_POLL_INTERVAL * 1000):
                 orders = os.read(descriptor, 4096)
                 if descriptor == woken:
                     for number in set(orders) - {signal.SIGCHLD}:

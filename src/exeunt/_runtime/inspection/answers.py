@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 HISTORY = 1000
 MOST_ROWS = 1000
 _RECENT = 20
-_PATIENCE = 0.7
+_SURVEY_TIMEOUT = 0.7
 
 
 class _Row(NamedTuple):
@@ -74,7 +74,7 @@ class Answers:
         """Sorted here, so that only a screenful crosses the socket."""
         origin, _, number = str(chosen).rpartition("/")
         key = (origin, int(number)) if number.isdecimal() else None
-        rows = list(self._rows(self._loop_watchdog.survey(_PATIENCE, key)))
+        rows = list(self._rows(self._loop_watchdog.survey(_SURVEY_TIMEOUT, key)))
         states = Counter(_state(row.cell) for row in rows)
         selected = [row for row in rows if row.cell.key == key] if key else []
         if match := match.lower():
@@ -98,7 +98,7 @@ class Answers:
         return {"exit": _exit(*max(found, key=_when)) if found else None, "alive": alive}
 
     def _survey(self) -> Survey:
-        return self._loop_watchdog.survey(_PATIENCE)
+        return self._loop_watchdog.survey(_SURVEY_TIMEOUT)
 
     def _rows(self, survey: Survey) -> Iterator[_Row]:
         placements = ["main"]  # by depth

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Key: TypeAlias = tuple[str, int]
 
-_LOOK_EVERY = 0.025
+_POLL_INTERVAL = 0.025
 _REPORT_EVERY = 0.4  # from a worker that is too blocked to hear a request
 
 
@@ -59,12 +59,14 @@ class LoopWatchdog:
         self._suspected_at = self._reported = 0.0
         self._asked: tuple[float, Key | None] | None = None
         self._wake = threading.Event()
-        self._over = False
-        self._thread = threading.Thread(target=self._watch, name="exeunt lookout", daemon=True)
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._watch, name="exeunt loop watchdog", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
-        self._over = True
+        self._closed = True
         self._wake.set()
         self._thread.join(1)
 
@@ -79,7 +81,7 @@ class LoopWatchdog:
         workers = list(main_node.workers)
         for worker in workers:
             main_node.post(worker.request_survey, 0.6 * patience, chosen)
-        blockers = {node.blocker() for node in self._nodes() if self._held_for(node)}
+        blockers = {node.blocker() for node in self._nodes() if self._blocked_for(node)}
         found: Survey = {}
         for cell, _ in walk(main_node.cells_at_top()):
             notable = cell.busy or cell.backlog_size() or (cell.record and cell.record.restarts)
@@ -90,18 +92,18 @@ class LoopWatchdog:
         for worker in workers:
             while worker.surveyed_at < began and monotonic() < began + patience:
                 if (
-                    self._over
+                    self._closed
                     or worker not in main_node.workers
-                    or self._held_for(main_node) > BLOCKED
+                    or self._blocked_for(main_node) > BLOCKED
                 ):
                     break
                 threading.Event().wait(0.005)
             if worker.surveyed_at > began - 2 * _REPORT_EVERY:
-                for key, far in worker.survey.items():
-                    near, details = found.get(key, NOTHING), Details(*far)
+                for key, remote in worker.survey.items():
+                    local, details = found.get(key, NOTHING), Details(*remote)
                     found[key] = details._replace(
-                        restarts=near.restarts or details.restarts,
-                        placement=near.placement or details.placement,
+                        restarts=local.restarts or details.restarts,
+                        placement=local.placement or details.placement,
                     )
         return found
 
@@ -110,7 +112,7 @@ class LoopWatchdog:
         running = runner.coroutine if runner is not None else None
         since = runner.since if runner is not None and running is not None else None
         name = turn.name if turn is not None and cell.in_turn() else "a job" if blocks else None
-        seconds = self._held_for(node) if since is None else node.loop.time() - since
+        seconds = self._blocked_for(node) if since is None else node.loop.time() - since
         placement = cell.settings.placement
         details = Details(
             cell.backlog_size(),
@@ -138,21 +140,21 @@ class LoopWatchdog:
         return details
 
     def _watch(self) -> None:
-        while not self._over:
+        while not self._closed:
             try:
-                self._look()
+                self._poll()
             except Exception:  # what it reads may change under it
                 log.debug("The lookout has missed a look", exc_info=True)
-            self._wake.wait(_LOOK_EVERY)
+            self._wake.wait(_POLL_INTERVAL)
             self._wake.clear()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         main_node = self._main_node
         for node in self._nodes():
             if node not in self._pinged and (node is main_node or node.current is not None):
                 self._pinged[node] = monotonic()
                 node.post(self._pinged.pop, node, None)
-        blocked = self._held_for(main_node) > BLOCKED
+        blocked = self._blocked_for(main_node) > BLOCKED
         asked, self._asked = self._asked, None
         if self._report is None:
             self._follow_blocker()
@@ -163,13 +165,13 @@ class LoopWatchdog:
     def _follow_blocker(self) -> None:
         """Many short turns can keep a ping waiting too, but none of those is to blame."""
         main_node = self._main_node
-        cell = main_node.blocker() if self._held_for(main_node) else None
+        cell = main_node.blocker() if self._blocked_for(main_node) else None
         if cell is not self._suspect:
             self._suspect, self._suspected_at, self.announced = cell, monotonic(), None
-        held = monotonic() - self._suspected_at + _LOOK_EVERY
-        if cell is not None and cell is not self.announced and held > BLOCKED:
+        elapsed = monotonic() - self._suspected_at + _POLL_INTERVAL
+        if cell is not None and cell is not self.announced and elapsed > BLOCKED:
             self.announced, details = cell, self._details(cell, True, False)
-            main_node.emit(LoopBlocked(cell.ref, details.turn or "", held, details.line))
+            main_node.emit(LoopBlocked(cell.ref, details.turn or "", elapsed, details.line))
             log.warning(
                 "%s is keeping the event loop, at %s. Move blocking work to ctx.run_in_thread().",
                 *(printable(str(cell)), printable(details.line or "")),
@@ -178,6 +180,6 @@ class LoopWatchdog:
     def _nodes(self) -> list[Node]:
         return [self._main_node, *list(self._main_node.threads)]
 
-    def _held_for(self, node: Node) -> float:
-        held = monotonic() - self._pinged.get(node, float("inf"))
-        return held if held > _LOOK_EVERY else 0.0
+    def _blocked_for(self, node: Node) -> float:
+        elapsed = monotonic() - self._pinged.get(node, float("inf"))
+        return elapsed if elapsed > _POLL_INTERVAL else 0.0

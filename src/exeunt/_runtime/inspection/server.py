@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.node import Node
 
 _LONGEST_REQUEST = 4096
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 
 
 def folder() -> Path:
@@ -46,7 +46,7 @@ def open_on(main_node: Node) -> None:
         main_node.inspector = loop_watchdog = LoopWatchdog(main_node)
         main_node.on_close.append(loop_watchdog.close)
         answers = Answers(main_node, loop_watchdog)
-        _sweep()
+        _remove_stale_sockets()
         server = InspectionServer(
             folder() / f"{os.getpid()}-{main_node.origin[:8]}.sock", answers.to
         )
@@ -57,12 +57,12 @@ def open_on(main_node: Node) -> None:
         main_node.on_close.append(server.close)
 
 
-def _sweep() -> None:
+def _remove_stale_sockets() -> None:
     """A program that is killed leaves its socket behind."""
     for path in folder().glob("*.sock"):
         with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
-            if time.time() - path.stat().st_mtime > _PATIENCE:  # or it may be about to listen
+            if time.time() - path.stat().st_mtime > _TIMEOUT:  # or it may be about to listen
                 try:
                     probe.connect(str(path))
                 except ConnectionRefusedError:
@@ -90,9 +90,9 @@ class InspectionServer:
 
     def close(self) -> None:
         self._closed = True
-        with suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
-            knock.settimeout(0.1)
-            knock.connect(str(self._path))
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as waker:
+            waker.settimeout(0.1)
+            waker.connect(str(self._path))
         self._thread.join(0.5)
         self._remove()
         atexit.unregister(self._remove)
@@ -107,12 +107,12 @@ class InspectionServer:
                 try:
                     with self._listener.accept()[0] as client:
                         if not self._closed and _is_ours(client):
-                            self._talk(client)
+                            self._handle(client)
                 except OSError:
                     threading.Event().wait(0.05)  # as when there are no descriptors to be had
 
-    def _talk(self, client: socket.socket) -> None:
-        client.settimeout(_PATIENCE)
+    def _handle(self, client: socket.socket) -> None:
+        client.settimeout(_TIMEOUT)
         with client.makefile("rb") as lines:
             line = lines.readline(_LONGEST_REQUEST)
         if not line:

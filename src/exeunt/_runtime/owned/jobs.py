@@ -38,7 +38,7 @@ class Job(Generic[T_co]):
         self._then = then and then.carrying(cell.node.propagate)
         self._done = False
         self._owned = OwnedTask(cell, work, what, self._ended)
-        cell.need_cleanup().at_exit[self._owned] = self._owned.insist
+        cell.need_cleanup().at_exit[self._owned] = self._owned.force_cancel
 
     def result(self) -> T_co:
         """What the job returned, or else raise what it raised: `CancelledError` if cancelled."""
@@ -96,7 +96,7 @@ async def feed(cell: Cell, items: AsyncIterable[Any] | Iterable[Any], handler: H
 
 
 async def _feed_from_thread(cell: Cell, items: Iterable[Any], handler: Handler) -> None:
-    # One thread throughout, since some iterators (SQLite's cursors) insist on it.
+    # One thread throughout, since some iterators (SQLite's cursors) force_cancel on it.
     thread = OwnedThread(cell, f"the thread that feeds {handler.name}()")
     iterator: object = None
     try:

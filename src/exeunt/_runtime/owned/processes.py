@@ -38,7 +38,7 @@ class Process:
         self._what = f"the process {os.fspath(argv[0])!r}"
         self._alarm: alarms.Alarm | None = None
         self._pipes: list[asyncio.BaseTransport] = []
-        self._news = asyncio.Event()
+        self._change = asyncio.Event()
         self._guarded = Guarded(argv, env, self._changed, bufsize=0, **popen)
         cleanup = cell.need_cleanup()
         cleanup.running.add(self)
@@ -58,7 +58,7 @@ class Process:
     async def wait(self) -> int:
         """Wait until the command and all its descendants are gone, and give its `returncode`."""
         while not self._guarded.gone:
-            await self._news.wait()
+            await self._change.wait()
         assert self.returncode is not None
         return self.returncode
 
@@ -95,7 +95,7 @@ class Process:
             self.stderr = await self._reader(popen.stderr)
             self.stdin = await self._writer(popen.stdin)
             while guarded.pid is None and not guarded.gone:
-                await self._news.wait()
+                await self._change.wait()
             if guarded.pid is None:
                 raise guarded.error or OSError(f"{self._what} {guarded.describe_end()}")
         except BaseException:
@@ -121,8 +121,8 @@ class Process:
         return asyncio.StreamWriter(transport, protocol, None, loop)
 
     def _changed(self) -> None:
-        news, self._news = self._news, asyncio.Event()
-        news.set()
+        change, self._change = self._change, asyncio.Event()
+        change.set()
         if not self._guarded.gone:
             return
         alarms.cancel(self._alarm)
@@ -149,9 +149,9 @@ class Process:
             return
         cell.need_cleanup().awaited.add(self)
         self._guarded.signal(signal.SIGTERM, descendants=True)
-        self._alarm = cell.node.alarms.after(cell.grace, self._insist)
+        self._alarm = cell.node.alarms.after(cell.grace, self._force_kill)
 
-    def _insist(self) -> None:
+    def _force_kill(self) -> None:
         self._guarded.kill()
         self._alarm = self._cell.node.alarms.after(max(self._cell.grace, 5), self._overdue)
 

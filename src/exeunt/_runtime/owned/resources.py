@@ -74,7 +74,7 @@ class _Deadline:
             f"Cancelled after {seconds(cell.grace)}. For more time, raise shutdown_timeout."
         )
         explanations.record_cleanup_failure(cell, causes.capture(error), owned.what)
-        owned.insist(fifths_used=4)  # it has had its grace, and gets only a moment to unwind
+        owned.force_cancel(fifths_used=4)  # it has had its grace, and gets only a moment to unwind
 
 
 class AsyncResource(Reply[Any]):
@@ -95,7 +95,7 @@ class AsyncResource(Reply[Any]):
         what = f"the keeper of {_name(manager)}"
         self._owned = OwnedTask(cell, self._keep(manager), what, self._ended)
         # While it enters it is like a job, and is cancelled as one.
-        cell.need_cleanup().at_exit[self._owned] = self._owned.insist
+        cell.need_cleanup().at_exit[self._owned] = self._owned.force_cancel
 
     @calls_actor_code
     async def _keep(self, manager: AbstractAsyncContextManager[Any]) -> None:
@@ -105,14 +105,14 @@ class AsyncResource(Reply[Any]):
                 if self._owned.cancelled or cell.life.phase >= PUBLISHED:
                     self._leave_with = cell.need_cleanup().rollback()
                 else:
-                    await self._hold(value)
+                    await self._wait_for_release(value)
                 if self._leave_with is not None:
                     raise self._leave_with
         except BaseException as error:
             if not _is_only(error, self._leave_with):
                 raise
 
-    async def _hold(self, value: object) -> None:
+    async def _wait_for_release(self, value: object) -> None:
         cleanup = self._cell.need_cleanup()
         self._entered = True
         cleanup.at_exit.pop(self._owned, None)

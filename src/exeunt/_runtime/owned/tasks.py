@@ -64,7 +64,7 @@ class OwnedTask:
             if self._begun:
                 self.task.cancel()
 
-    def insist(self, *, fifths_used: int = 0) -> None:
+    def force_cancel(self, *, fifths_used: int = 0) -> None:
         """Cancel until it ends. The actor's release waits for it, but only for the grace."""
         if self._canceller is None:
             now = self._begun and not self.cancelled

@@ -73,7 +73,7 @@ class OwnedThread:
     def _returned(self, reply: Call, outcome: object) -> None:
         reply._finish(outcome)
         if reply.given_up and isinstance(outcome, Failed) and self._cell.life.reason is not None:
-            reply.heeded = True
+            reply.retrieved = True
             explanations.record_cleanup_failure(
                 self._cell, causes.capture(outcome.error), self._what
             )
@@ -95,29 +95,29 @@ class OwnedThread:
 class Call(Reply[Any]):
     """The reply to a call on a helper thread. The call goes on even if its waiter gives up."""
 
-    __slots__ = ("_who", "given_up", "heeded")
+    __slots__ = ("_who", "given_up", "retrieved")
 
     _holds_turn = True  # it is the actor's own code, so its errors are the turn's
 
     def __init__(self, cell: Cell, what: str) -> None:
         super().__init__(cell.node)
         self._who = f"{what} of {cell}"
-        self.given_up = self.heeded = False
+        self.given_up = self.retrieved = False
 
     def result(self) -> Any:
-        self.heeded = True
+        self.retrieved = True
         return super().result()
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self.heeded, self.given_up = True, False
+        self.retrieved, self.given_up = True, False
         return self._wait()
 
     def __del__(self) -> None:
-        if not self.heeded and self._outcome and isinstance(outcome := self._outcome[0], Failed):
+        if not self.retrieved and self._outcome and isinstance(outcome := self._outcome[0], Failed):
             log.error("No one awaited %s, which raised %s", self._who, show(outcome.error))
 
     def _subject(self) -> str:
         return self._who
 
     def _give_up(self) -> None:
-        self.heeded, self.given_up = False, True
+        self.retrieved, self.given_up = False, True

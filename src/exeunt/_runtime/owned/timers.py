@@ -38,7 +38,7 @@ class Timer:
         self._handler = (handler.repeating if repeat else handler.carrying)(cell.node.propagate)
         if cell.life.phase < EXITING:
             self._call = call
-            self._alarm = cell.node.alarms.after(delay, self._ring)
+            self._alarm = cell.node.alarms.after(delay, self._fire)
             cell.need_cleanup().at_exit[self] = self.cancel
 
     def cancel(self) -> None:
@@ -48,7 +48,7 @@ class Timer:
         if (cleanup := self._cell.cleanup) is not None:
             cleanup.at_exit.pop(self, None)
 
-    def _ring(self) -> None:
+    def _fire(self) -> None:
         self._cell.enqueue((self._handler, (self,), None, None))
 
     @calls_actor_code
@@ -63,5 +63,5 @@ class Timer:
             node = self._cell.node
             now = node.loop.time()
             self._due += interval * (1 + max(0, (now - self._due) // interval))
-            self._alarm = node.alarms.after(self._due - now, self._ring)
+            self._alarm = node.alarms.after(self._due - now, self._fire)
         return call()

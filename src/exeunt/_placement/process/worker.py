@@ -14,21 +14,24 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from exeunt._forks import let_go_in_forks
-from exeunt._placement import inheritance, os_signals, script, shared
-from exeunt._placement.stream import HostStream, WorkerStream
-from exeunt._placement.uplink import Uplink, serve
+from exeunt._placement import script
+from exeunt._placement.process import os_signals
+from exeunt._placement.process.shared_memory import SharedMemory, new_file
+from exeunt._placement.process.stream import HostStream, WorkerStream
+from exeunt._placement.remote import inheritance
+from exeunt._placement.remote.uplink import Uplink, serve
 from exeunt._rules.reasons import Failure
 from exeunt._runtime import Guarded, alarms, describe_status, interpreter, socket_pair
 
 if TYPE_CHECKING:
-    from exeunt._placement.downlink import Downlink
+    from exeunt._placement.remote.downlink import Downlink
 
-_PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PACKAGE_HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))  # holds `exeunt/`
 _BOOT = """\
 import gc, sys
 gc.disable()
 sys.path += sys.argv[2:]
-from exeunt._placement.worker import main
+from exeunt._placement.process.worker import main
 main(*map(int, sys.argv[1].split()))
 """
 # A process closes its socket as it exits. One that closes it and stays is of no more use.
@@ -50,8 +53,8 @@ class WorkerProcess(HostStream):
                 ours, theirs = socket_pair()
                 ends += [kept.enter_context(ours), passed.enter_context(theirs)]
             frames, their_frames, reports, their_reports = ends
-            file = passed.enter_context(shared.new_file())
-            memory = shared.Shared(file.fileno())
+            file = passed.enter_context(new_file())
+            memory = SharedMemory(file.fileno())
             kept.callback(memory.close)
             descriptors = [their_frames.fileno(), their_reports.fileno(), file.fileno()]
             if (tracker := inheritance.tracker_descriptor()) is not None:
@@ -71,7 +74,7 @@ class WorkerProcess(HostStream):
         self._signals = os_signals.InHost(
             channel.main_node, self._process, memory, reports, self._end
         )
-        let_go_in_forks(memory, shared.Shared.close)
+        let_go_in_forks(memory, SharedMemory.close)
 
     def dismiss(self) -> None:
         self.close()
@@ -109,7 +112,7 @@ class WorkerProcess(HostStream):
 def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None = None) -> None:
     for descriptor in (frames, reports, memory):
         os.set_inheritable(descriptor, False)
-    shared_memory = shared.Shared(memory)
+    shared_memory = SharedMemory(memory)
     os.close(memory)
     if tracker is not None:
         os.set_inheritable(tracker, False)

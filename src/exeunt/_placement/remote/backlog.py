@@ -9,25 +9,12 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
 
-if TYPE_CHECKING:
-    from exeunt._placement.proxy import Proxy
-    from exeunt._runtime import Message, Why
-
-Frame: TypeAlias = tuple[Any, ...]
+from exeunt._placement.frames import FRAME_OVERHEAD, Frame, estimate_size
+from exeunt._placement.remote.proxy import Proxy
+from exeunt._runtime import Message, Why
 
 _SMALLEST_TRIM = 16
-_FRAME_WEIGHT = 100
-
-
-def weight(frame: Frame) -> int:
-    """Roughly how many bytes it takes."""
-    size = _FRAME_WEIGHT
-    for part in frame:
-        if type(part) is tuple and part and type(part[0]) is bytes:
-            size += len(part[0])
-    return size
 
 
 class Backlog:
@@ -76,7 +63,7 @@ class Backlog:
                 continue
             frames.append(frame)
             is_plain = message is not None and type(message[1]) is tuple
-            size -= _FRAME_WEIGHT if is_plain else weight(frame)
+            size -= FRAME_OVERHEAD if is_plain else estimate_size(frame)
         if self._signalled and not entries:
             self._signalled.clear()
             ending.clear()

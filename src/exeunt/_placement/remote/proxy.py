@@ -12,7 +12,7 @@ from functools import cache, partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from exeunt._placement.capacity import RemoteCapacity
+from exeunt._placement.remote.capacity import RemoteCapacity
 from exeunt._rules import lifecycle
 from exeunt._rules.lifecycle import PUBLISHED, RELEASING, RUNNING, SETTLED
 from exeunt._rules.reasons import NO_PROC, ExitReason, Panic
@@ -39,7 +39,7 @@ from exeunt._runtime import (
 )
 
 if TYPE_CHECKING:
-    from exeunt._placement.channel import Channel
+    from exeunt._placement.remote.channel import Channel
     from exeunt._runtime import Message
 
 
@@ -123,7 +123,7 @@ class Proxy(Cell):
 
     @staticmethod
     def of(channel: Channel, identity: Identity) -> Proxy:
-        kind = _likeness(identity.class_name, (), None)
+        table = _stand_in_table(identity.class_name, (), None)
         settings = Settings(
             name=identity.name,
             start_timeout=None,
@@ -131,8 +131,10 @@ class Proxy(Cell):
             mailbox=identity.mailbox,
             overflow=identity.overflow,
         )
-        interface = _likeness(identity.interface_name, identity.handlers, identity.ask_timeout)
-        proxy = Proxy(channel, Spec(kind, (), {}, settings), None, None, interface)
+        interface = _stand_in_table(
+            identity.interface_name, identity.handlers, identity.ask_timeout
+        )
+        proxy = Proxy(channel, Spec(table, (), {}, settings), None, None, interface)
         proxy.origin, proxy.number = identity.origin, identity.number
         proxy._patience = identity.patience
         return proxy
@@ -287,11 +289,11 @@ class Proxy(Cell):
             self.channel.has_died(self)
 
     def leave_stuck(self, what: str) -> None:
-        """The channel has closed, but the process may still be there. `let_go` ends that."""
+        """The channel has closed, but the process may still be there. `detach` ends that."""
         self.logs = self.announces and self.life.phase is RELEASING
         self.need_cleanup().report_stuck(self.channel, "its process", what)
 
-    def let_go(self) -> None:
+    def detach(self) -> None:
         """The channel has closed, so nothing more will be heard, and nothing is left over there."""
         if self.life.phase is RELEASING:
             self.logs = self.announces
@@ -312,7 +314,9 @@ def _elsewhere(*args: object, **kwargs: object) -> None:
 
 
 @cache
-def _likeness(name: str, handlers: tuple[str, ...], ask_timeout: float | None) -> HandlerTable:
+def _stand_in_table(
+    name: str, handlers: tuple[str, ...], ask_timeout: float | None
+) -> HandlerTable:
     """A class that takes the same messages as one that may not even be importable here."""
     members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, _elsewhere)}
     return HandlerTable.of(type(name, (), members))

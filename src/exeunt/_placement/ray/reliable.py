@@ -7,13 +7,13 @@ from collections import deque
 from typing import Any, TypeAlias
 
 # How many batches its sender has received in order; the number of its first batch; its batches.
-Letter: TypeAlias = tuple[int, int, list[bytes]]
+Packet: TypeAlias = tuple[int, int, list[bytes]]
 
 # Each end sends no more while this many bytes are on their way.
 WINDOW = 4 * 2**20
 
 
-class Ledger:
+class ReliableStream:
     """One end. It numbers each batch of frames, and keeps it until the other end has had it."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Ledger:
         self._received = 0
         self._early: dict[int, bytes] = {}
 
-    def write(self, *, again: bool = False) -> Letter:
+    def write(self, *, again: bool = False) -> Packet:
         """The unsent frames, and with `again` all that have not been acknowledged."""
         batches = []
         if self.unsent:
@@ -39,9 +39,9 @@ class Ledger:
             batches = list(self._kept)
         return self._received, self.sent - len(batches), batches
 
-    def read(self, letter: Letter) -> list[Any]:
+    def read(self, packet: Packet) -> list[Any]:
         """The frames that are now next in order. None is ever returned twice."""
-        received, first, batches = letter
+        received, first, batches = packet
         while self.acknowledged < received:
             self.acknowledged += 1
             self.unacknowledged_bytes -= len(self._kept.popleft())

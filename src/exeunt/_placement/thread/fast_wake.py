@@ -13,27 +13,27 @@ class FastWakeLoop(asyncio.SelectorEventLoop):
 
     def __init__(self) -> None:
         self._closed = True  # for `__del__`, in case there is no descriptor to be had
-        self._sleeper = _Sleeper()
+        self._fast_selector = _Selector()
         try:
-            super().__init__(self._sleeper)
+            super().__init__(self._fast_selector)
         except BaseException:
             self._closed = True
-            self._sleeper.close()
+            self._fast_selector.close()
             raise
 
     def _write_to_self(self) -> None:
-        # A sleeper sets the flag and then reads the bell, so one of the two always reaches it.
-        sleeper = self._sleeper
-        if sleeper.bell.empty():
-            sleeper.bell.put(None)
-        if sleeper.watching:
+        # A selector sets the flag and then reads the wakeups, so one of the two always reaches it.
+        selector = self._fast_selector
+        if selector.wakeups.empty():
+            selector.wakeups.put(None)
+        if selector.watching:
             super()._write_to_self()  # type: ignore[misc]
 
 
-class _Sleeper(selectors.DefaultSelector):
+class _Selector(selectors.DefaultSelector):
     def __init__(self) -> None:
         super().__init__()
-        self.bell: SimpleQueue[None] = SimpleQueue()
+        self.wakeups: SimpleQueue[None] = SimpleQueue()
         self.watching = False
 
     def register(self, *args: Any, **kwargs: Any) -> selectors.SelectorKey:
@@ -48,7 +48,7 @@ class _Sleeper(selectors.DefaultSelector):
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         try:
-            self.bell.get(not self.watching and timeout != 0, timeout)
+            self.wakeups.get(not self.watching and timeout != 0, timeout)
             timeout = 0
         except Empty:
             pass

@@ -19,20 +19,28 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from exeunt._placement.shared import CONTROLS, LENGTH, READING, WAITED, WRITTEN, Shared
+from exeunt._placement.process.shared_memory import (
+    CONTROLS,
+    LENGTH,
+    READING,
+    WAITED,
+    WRITTEN,
+    SharedMemory,
+)
 from exeunt._runtime import waits_for_actor_code
 
 if TYPE_CHECKING:
-    from exeunt._placement.backlog import Backlog, Frame
-    from exeunt._placement.channel import Channel
-    from exeunt._placement.proxy import Proxy
+    from exeunt._placement.frames import Frame
+    from exeunt._placement.remote.backlog import Backlog
+    from exeunt._placement.remote.channel import Channel
+    from exeunt._placement.remote.proxy import Proxy
     from exeunt._runtime import Message
 
 _HEADER = 8
 _CHUNK = 1 << 18
 _LONGEST_BATCH = 128  # so that the other end can get to work while this one is still sending
 _LARGEST_BATCH = 1 << 16
-_NUDGE_AFTER = 0.005
+_FLUSH_AFTER = 0.005
 _POLL_MILLISECONDS = 50
 
 # How many bytes of one piece of data each write has taken.
@@ -50,7 +58,11 @@ class Stream:
     """What both ends do. They read on their hubs."""
 
     def __init__(
-        self, sock: socket.socket, shared: Shared, channel: Channel, on_eof: Callable[[], object]
+        self,
+        sock: socket.socket,
+        shared: SharedMemory,
+        channel: Channel,
+        on_eof: Callable[[], object],
     ) -> None:
         self._socket = sock
         self._shared = shared
@@ -153,7 +165,7 @@ class HostStream(Stream):
     def __init__(
         self,
         sock: socket.socket,
-        shared: Shared,
+        shared: SharedMemory,
         channel: Channel,
         backlog: Backlog,
         on_eof: Callable[[], object],
@@ -240,7 +252,11 @@ class WorkerStream(Stream):
     """Any thread may send, and waits if the socket is full. That time is not held against it."""
 
     def __init__(
-        self, sock: socket.socket, shared: Shared, channel: Channel, on_eof: Callable[[], object]
+        self,
+        sock: socket.socket,
+        shared: SharedMemory,
+        channel: Channel,
+        on_eof: Callable[[], object],
     ) -> None:
         super().__init__(sock, shared, channel, on_eof)
         self._lock = threading.RLock()
@@ -249,7 +265,7 @@ class WorkerStream(Stream):
         self._flush_wanted = False
         self._controls = 0
         self._waiting = threading.Event()
-        self._nudger: threading.Thread | None = None
+        self._flusher: threading.Thread | None = None
 
     def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
         self._queue.append((_encode([frame]), []))
@@ -304,7 +320,7 @@ class WorkerStream(Stream):
         if was_empty and counts[LENGTH]:
             self._channel.main_node.post(self._end_batch)
             if not self._waiting.is_set():
-                self._call_nudger()
+                self._wake_flusher()
         if queue:
             self._drain()
 
@@ -350,20 +366,22 @@ class WorkerStream(Stream):
         poll.register(self._socket, event)
         return bool(poll.poll(_POLL_MILLISECONDS))
 
-    def _call_nudger(self) -> None:
+    def _wake_flusher(self) -> None:
         """A handler may keep the loop for long, and what it has sent must not wait for that."""
         self._waiting.set()
-        if self._nudger is None:
-            self._nudger = threading.Thread(target=self._nudge, name="exeunt channel", daemon=True)
+        if self._flusher is None:
+            self._flusher = threading.Thread(
+                target=self._run_flusher, name="exeunt channel", daemon=True
+            )
             try:
-                self._nudger.start()
+                self._flusher.start()
             except RuntimeError:  # there is no thread to be had, so there can be no batch
-                self._nudger = None
+                self._flusher = None
                 self._waiting.clear()
                 self.flush()
 
-    def _nudge(self) -> None:
+    def _run_flusher(self) -> None:
         while self._waiting.wait():
-            time.sleep(_NUDGE_AFTER)
+            time.sleep(_FLUSH_AFTER)
             self._waiting.clear()
             self.flush()

@@ -4,23 +4,10 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, final
 
-from exeunt._rules.checks import check_count
+from exeunt._placement.limits import MAX_MESSAGE_SIZE, check_message_size, packer
 from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement, Spec, require_posix
-
-MAX_MESSAGE_SIZE = 256 * 2**20
-
-
-def check_message_size(size: int) -> None:
-    check_count("max_message_size", size, least=1024)
-
-
-def packer(limit: int) -> Packer:
-    from exeunt._placement.codec import pack_message
-
-    return partial(pack_message, limit)
 
 
 @final
@@ -38,15 +25,15 @@ class OnProcess(Placement):
         require_posix("OnProcess")
         check_message_size(self.max_message_size)
         # Now, since that is usually before the loop runs, which a first spawn would block.
-        importlib.import_module("exeunt._placement.downlink")
-        importlib.import_module("exeunt._placement.worker")
+        importlib.import_module("exeunt._placement.remote.downlink")
+        importlib.import_module("exeunt._placement.process.worker")
 
     def _place(
         self, main_node: Node, spec: Spec[Any], parent: Cell | None, record: ChildRecord | None
     ) -> Cell:
         # Not at the top, since they load cloudpickle and `import exeunt` must not.
-        from exeunt._placement.downlink import place
-        from exeunt._placement.worker import WorkerProcess
+        from exeunt._placement.process.worker import WorkerProcess
+        from exeunt._placement.remote.downlink import place
 
         return place(main_node, spec, parent, record, self.max_message_size, WorkerProcess)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, final
 
-from exeunt._placement.fast_wake import FastWakeLoop
 from exeunt._placement.heartbeat import Heartbeat
+from exeunt._placement.thread.fast_wake import FastWakeLoop
 from exeunt._rules.lifecycle import PUBLISHED
 from exeunt._runtime import (
     ActorStuck,
@@ -104,7 +104,7 @@ class ThreadWatchdog:
         self._main_node.call(self._expect_exit, cell, why)
 
     def expect_end(self, cell: Cell) -> None:
-        self._main_node.call(self._heartbeat.keep, cell)
+        self._main_node.call(self._heartbeat.watch, cell)
 
     def lets_settle(self, cell: Cell) -> bool:
         self._cells.pop(cell, None)

@@ -9,13 +9,15 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from exeunt._placement import codec, inheritance
-from exeunt._placement.backlog import Backlog, Frame
-from exeunt._placement.channel import Channel, Key, Transport
+from exeunt._placement import codec
 from exeunt._placement.deadline import Deadline
+from exeunt._placement.frames import Frame, Key
 from exeunt._placement.heartbeat import Heartbeat
-from exeunt._placement.proxy import Proxy
-from exeunt._placement.watchdog import ProcessWatchdog, Watched
+from exeunt._placement.remote import inheritance
+from exeunt._placement.remote.backlog import Backlog
+from exeunt._placement.remote.channel import Channel, Transport
+from exeunt._placement.remote.proxy import Proxy
+from exeunt._placement.remote.watchdog import ProcessWatchdog, Watched
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
 from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason, Failure
 from exeunt._runtime import (
@@ -42,7 +44,7 @@ from exeunt._runtime import (
 )
 
 _EXIT_GRACE = 2.0  # for a worker that has no actor left
-_LOOK_EVERY = 0.005
+_POLL_INTERVAL = 0.005
 _SMALLEST_SWEEP = 64
 
 
@@ -57,7 +59,7 @@ class Worker(Transport, Watched, Protocol):
     def kill(self) -> None: ...
 
 
-class Placed(Proxy):
+class RootProxy(Proxy):
     """The proxy of the actor that a process is started for."""
 
     __slots__ = ()
@@ -73,8 +75,8 @@ class Placed(Proxy):
 
     @staticmethod
     def interface_of(spec: Spec[Any]) -> HandlerTable:
-        kind: HandlerTable = spec._table.cls._exeunt_cell.interface_of(spec)
-        return kind
+        table: HandlerTable = spec._table.cls._exeunt_cell.interface_of(spec)
+        return table
 
     def begin(self) -> None:
         assert self.start is not None and self.start.spec is not None
@@ -95,13 +97,13 @@ class Placed(Proxy):
         elif operation is spawning.grant:
             operation(self)
         elif operation is spawning.refuse:
-            self.let_go()
+            self.detach()
             operation(self, *args)
             self._catch_up()
         elif operation is signals.kill:
             self.logs = True
             self.end(KILLED, Cause("killed", earlier=args[0]))
-            self.let_go()
+            self.detach()
             self._catch_up()
         else:
             self._early.append(partial(self.do, operation, *args))
@@ -114,11 +116,11 @@ class Downlink(Channel):
         super().__init__(main_node, limit)
         self.backlog = Backlog(self._take_back)
         self._start = start
-        self._root: Placed
+        self._root: RootProxy
         self._worker: Worker | None = None
         self._watchdog: ProcessWatchdog | None = None
         self._heartbeat: Heartbeat | None = None
-        self._population: dict[Proxy, None] = {}
+        self._actors: dict[Proxy, None] = {}
         self._buffers: dict[str, RestartBuffer] = {}
         self._sweep_buffers_at = _SMALLEST_SWEEP
         self._ending: tuple[ExitReason, Cause] | None = None  # if this end has decided it
@@ -129,10 +131,10 @@ class Downlink(Channel):
         self.survey: dict[Key, Any] = {}
         self.surveyed_at = 0.0
 
-    def launch(self, root: Placed, spec: Spec[Any]) -> None:
+    def launch(self, root: RootProxy, spec: Spec[Any]) -> None:
         main_node = self.main_node
         self._root = self.proxies[root.key] = main_node.known[root.key] = root
-        self._population[root] = None
+        self._actors[root] = None
         try:
             spec = Spec(
                 spec._table, spec._args, spec._kwargs, replace(spec._settings, placement=None)
@@ -148,34 +150,34 @@ class Downlink(Channel):
                 main_node.tracer,
                 main_node.inspector is not None,
             )
-            cargo = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
-            heritage = inheritance.gather()
+            payload = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
+            inherited = inheritance.gather()
             self.transport = self._worker = worker = self._start(self)
         except Exception as error:
             root.raised = panic = causes.capture(error)
             self._close(panic, causes.of_panic(panic, "its placement"))
-            self._let_go()
+            self._detach_proxies()
             return
-        self._watchdog = ProcessWatchdog(worker, root, self._population, self.kill)
+        self._watchdog = ProcessWatchdog(worker, root, self._actors, self.kill)
         ping = partial(self.send, "ping")
-        self._heartbeat = Heartbeat(main_node, self._population, ping, self._give_up)
+        self._heartbeat = Heartbeat(main_node, self._actors, ping, self._give_up)
         main_node.workers[self] = None
-        self.send("prepare", heritage)
+        self.send("prepare", inherited)
         main_node.subscribers.on_wanted[self._want_dead_letters] = None
         if main_node.subscribers.wanted:
             self._want_dead_letters()
         for holder in main_node.names.holders.values():
             self._send_name(holder)
         main_node.names.followers.append(self._send_name)
-        parent = self.introduce(root.parent) if root.parent else None
-        self.send("boot", root.key, parent, self.to_wire(cargo))
+        parent = self.export_cell(root.parent) if root.parent else None
+        self.send("boot", root.key, parent, self.to_wire(payload))
 
     def gone(self, reason: ExitReason, what: str) -> None:
         """The process and its descendants are no more. `what` says what became of it."""
         if self._overdue is not None:
             self._overdue.cancel()
         self._close(*self._ending or (reason, Cause("{}", what)))
-        self._let_go()
+        self._detach_proxies()
 
     def kill(self, why: Cause | None) -> None:
         why = why or Cause("it would not stop")
@@ -198,21 +200,21 @@ class Downlink(Channel):
 
     def has_died(self, proxy: Proxy) -> None:
         if self._watchdog is not None:
-            self._watchdog.expect_no_more(proxy)
+            self._watchdog.cancel_kill_deadline(proxy)
         if self.backlog.entries:
             self.send("hurry")  # its callers there must not wait for other actors' turns
 
     def expect_settling(self, proxy: Proxy) -> None:
         if self._heartbeat is not None and not self.closed:
-            self._heartbeat.keep(proxy)
+            self._heartbeat.watch(proxy)
 
     def has_settled(self, proxy: Proxy) -> bool:
-        self._population.pop(proxy, None)
-        if self._population or not proxy.announces:
+        self._actors.pop(proxy, None)
+        if self._actors or not proxy.announces:
             return super().has_settled(proxy)
         if self._exit_alarm is None:
             self._dismiss_by = self.main_node.loop.time() + proxy.grace
-            self.send("farewell")
+            self.send("sync")
             self.transport.flush()
             self._dismiss()
         return False
@@ -229,12 +231,12 @@ class Downlink(Channel):
         # What is stuck in a worker is about to be ended with it.
         super().on_state(key, (*state[:3], False))
 
-    def on_born(self, introduction: Frame, parent: Key | None) -> None:
-        identity, _, state = introduction
-        proxy = self.meet(identity, False, (STARTING, False, None, False))
+    def on_born(self, cell_info: Frame, parent: Key | None) -> None:
+        identity, _, state = cell_info
+        proxy = self.import_cell(identity, False, (STARTING, False, None, False))
         assert isinstance(proxy, Proxy)
         proxy.parent, proxy.announces = self.proxies.get(parent) if parent else None, True
-        self._population[proxy] = None
+        self._actors[proxy] = None
         spawning.enter(proxy)
         self.on_state(proxy.key, state)
 
@@ -242,12 +244,12 @@ class Downlink(Channel):
         if proxy := self.proxies.get(key):
             self.main_node.root.adopt(proxy)
 
-    def on_hold(self, key: Key) -> None:
+    def on_buffer(self, key: Key) -> None:
         if proxy := self.proxies.get(key):
             if len(self._buffers) >= self._sweep_buffers_at:
-                held = self.main_node.names.buffers
+                current = self.main_node.names.buffers
                 self._buffers = {
-                    n: buffer for n, buffer in self._buffers.items() if held.get(n) is buffer
+                    n: buffer for n, buffer in self._buffers.items() if current.get(n) is buffer
                 }
                 self._sweep_buffers_at = max(_SMALLEST_SWEEP, 2 * len(self._buffers))
             self._buffers[proxy.settings.name or ""] = self.main_node.names.buffer_for(proxy)
@@ -275,7 +277,7 @@ class Downlink(Channel):
 
     def on_passed_on(self, key: Key) -> None:
         if self._watchdog is not None and (proxy := self.proxies.get(key)):
-            self._watchdog.expect_no_more(proxy)
+            self._watchdog.cancel_kill_deadline(proxy)
 
     def on_broken(self, what: str) -> None:
         """The worker is releasing what it can, and will then exit."""
@@ -283,7 +285,7 @@ class Downlink(Channel):
         alarms.cancel(self._exit_alarm)
         self._exit_alarm = self.main_node.alarms.after(_EXIT_GRACE, self.end_worker)
 
-    def on_farewell(self) -> None:
+    def on_sync(self) -> None:
         self._has_read_all = True
         self._dismiss()
 
@@ -338,8 +340,8 @@ class Downlink(Channel):
         reply._join(partial(self.main_node.call, self._system_answered, serial, method, reply))
 
     def _system_answered(self, serial: int, method: str, reply: Reply[Any]) -> None:
-        sealed = self._seal(reply._outcome[0], method)
-        self.send("reply", serial, None, self.to_wire(sealed.packed), sealed.failed)
+        outcome = self._pack_outcome(reply._outcome[0], method)
+        self.send("reply", serial, None, self.to_wire(outcome.packed), outcome.failed)
 
     def _dismiss(self) -> None:
         """No actor is left. But the worker must still account for the messages that were on their
@@ -348,7 +350,7 @@ class Downlink(Channel):
         main_node = self.main_node
         alarms.cancel(self._exit_alarm)
         if (self.asked or not self._has_read_all) and main_node.loop.time() < self._dismiss_by:
-            self._exit_alarm = main_node.alarms.after(_LOOK_EVERY, self._dismiss)
+            self._exit_alarm = main_node.alarms.after(_POLL_INTERVAL, self._dismiss)
         elif self._worker is not None:
             self._exit_alarm = main_node.alarms.after(_EXIT_GRACE, self.end_worker)
             self._worker.dismiss()
@@ -367,7 +369,7 @@ class Downlink(Channel):
 
     def _send_name(self, cell: Cell) -> None:
         if cell is not self._root:
-            self.send("name", self.introduce(cell))
+            self.send("name", self.export_cell(cell))
 
     def _give_up(self, cell: Cell, why: Cause) -> None:
         self.kill(why)
@@ -381,7 +383,7 @@ class Downlink(Channel):
                 proxy.leave_stuck(f"(a process that is {what})")
             else:
                 self.forget(proxy)
-                proxy.let_go()
+                proxy.detach()
 
     def _pass_up(self, buffer: RestartBuffer) -> None:
         if self._root.record is not None:
@@ -392,7 +394,7 @@ class Downlink(Channel):
     def _close(self, reason: ExitReason, cause: Cause) -> None:
         if self.closed:
             return
-        self.close(clean=not self._population)
+        self.close(clean=not self._actors)
         if self._heartbeat is not None and self._watchdog is not None:
             self._heartbeat.end()
             self._watchdog.close()
@@ -411,7 +413,7 @@ class Downlink(Channel):
                 and proxy.settings.name
                 and not proxy.dead
             ):
-                self.on_hold(proxy.key)
+                self.on_buffer(proxy.key)
         for buffer in self._buffers.values():
             self._pass_up(buffer)
 
@@ -427,11 +429,11 @@ class Downlink(Channel):
         for proxy in proxies:
             proxy.end(reason, cause)
 
-    def _let_go(self) -> None:
+    def _detach_proxies(self) -> None:
         for proxy in list(self.proxies.values()):
             self.forget(proxy)
             if proxy.life.phase is not SETTLED:
-                proxy.let_go()
+                proxy.detach()
 
 
 def place(
@@ -442,4 +444,4 @@ def place(
     limit: int,
     start: Callable[[Downlink], Worker],
 ) -> Cell:
-    return Placed(Downlink(main_node, limit, start), spec, parent, record)
+    return RootProxy(Downlink(main_node, limit, start), spec, parent, record)

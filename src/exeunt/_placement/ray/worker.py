@@ -15,11 +15,11 @@ import ray
 from ray.exceptions import ActorUnavailableError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from exeunt._placement.backlog import Frame, weight
-from exeunt._placement.downlink import Downlink
-from exeunt._placement.proxy import Proxy
-from exeunt._placement.ray.ledger import WINDOW, Ledger
+from exeunt._placement.frames import Frame, estimate_size
 from exeunt._placement.ray.node import HEARTBEAT, await_end
+from exeunt._placement.ray.reliable import WINDOW, ReliableStream
+from exeunt._placement.remote.downlink import Downlink
+from exeunt._placement.remote.proxy import Proxy
 from exeunt._rules.reasons import NO_CONNECTION
 from exeunt._runtime import Message
 from exeunt._text import printable
@@ -31,7 +31,7 @@ _BATCH = WINDOW // 4
 _AWAIT_END = ray.remote(await_end)
 
 
-class Caller:
+class RayWorker:
     """Results come on a thread of Ray's, and a thread of ours calls while the hub is too busy."""
 
     kill_timeout = 60.0  # well past the time in which Ray declares a silent machine dead
@@ -47,23 +47,25 @@ class Caller:
         self._waited = 0.0
         self._queued = 0  # bytes, since the last flush
         self._taken = 0  # how many bytes the node's own thread has had
-        self._what = ""  # what has become of it
+        self._loss_text = ""  # what has become of it
         self._lock = threading.RLock()
-        self._ledger = Ledger()
+        self._stream = ReliableStream()
         self._calls = self._waiting = 0
         self._unreachable = self._flush_posted = self._lingering = self._dismissed = False
-        self._whereabouts: tuple[str, int] | None = None
+        self._location: tuple[str, int] | None = None
         self._over = threading.Event()
         self._actor = actor_class.options(**options).remote(channel.limit)
-        self._pulse = threading.Thread(target=self._keep_calling, name="exeunt ray", daemon=True)
+        self._heartbeat_thread = threading.Thread(
+            target=self._keep_calling, name="exeunt ray", daemon=True
+        )
         self._call()
-        self._pulse.start()
+        self._heartbeat_thread.start()
 
     def send(
         self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
     ) -> None:
         self._backlog.add(frame, proxy, message)
-        self._queued += weight(frame)
+        self._queued += estimate_size(frame)
         if self._is_full():
             self._backlog.trim()
         elif self._queued >= _BATCH:  # or a burst that never yields would be kept whole
@@ -77,8 +79,8 @@ class Caller:
         while self._backlog.entries and not self._is_full() and not self._over.is_set():
             frames = self._backlog.take(_BATCH)
             with self._lock:
-                self._ledger.unsent += frames
-            if frames and self._whereabouts and not self._unreachable:
+                self._stream.unsent += frames
+            if frames and self._location and not self._unreachable:
                 self._call()
 
     def waited(self) -> float:
@@ -86,16 +88,16 @@ class Caller:
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
         idle = self._interrupting is None or self._interrupting.done()
-        if idle and self._whereabouts and ray.is_initialized() and not self._over.is_set():
+        if idle and self._location and ray.is_initialized() and not self._over.is_set():
             self._interrupting = self._actor.interrupt.remote(key, killed_for).future()
 
     def _is_full(self) -> bool:
         """Messages also wait until a blocked node has taken those before them. Signals do not."""
-        ledger, backlog = self._ledger, self._backlog
-        if ledger.unsent or ledger.unacknowledged_bytes >= WINDOW:
+        stream, backlog = self._stream, self._backlog
+        if stream.unsent or stream.unacknowledged_bytes >= WINDOW:
             return True
         only_messages = backlog.controls_taken == backlog.controls
-        return only_messages and ledger.sent_bytes - self._taken >= WINDOW
+        return only_messages and stream.sent_bytes - self._taken >= WINDOW
 
     def dismiss(self) -> None:
         # After an interrupt, the actor's own account of its end is no proof that its code is over.
@@ -116,14 +118,17 @@ class Caller:
             self._calls += 1
             self._waiting += 1
             number, again = self._calls, self._unreachable
-            letter = self._whereabouts and self._ledger.write(again=again)
+            packet = self._location and self._stream.write(again=again)
         try:
             if not ray.is_initialized():
                 raise RuntimeError("ray.shutdown() was called")
-            if letter is None:  # nothing runs there until we know where to look for its end
-                _then(self._actor.whereabouts.remote(), self._found)
+            if packet is None:  # nothing runs there until we know where to look for its end
+                _then(self._actor.location.remote(), self._located)
             else:
-                _then(self._actor.exchange.remote(number, again, letter), partial(self._got, again))
+                _then(
+                    self._actor.exchange.remote(number, again, packet),
+                    partial(self._exchanged, again),
+                )
         except Exception as error:
             self._failed(error)
 
@@ -139,29 +144,29 @@ class Caller:
             time.sleep(HEARTBEAT)
         self._main_node.post(self._gone)
 
-    def _found(self, result: Future[Any]) -> None:
+    def _located(self, result: Future[Any]) -> None:
         if error := result.exception():
             self._failed(error)
             return
         with self._lock:
             self._waiting -= 1
-            self._whereabouts = result.result()
+            self._location = result.result()
         self._main_node.post(self._receive, [])
 
-    def _got(self, again: bool, result: Future[Any]) -> None:
+    def _exchanged(self, again: bool, result: Future[Any]) -> None:
         if error := result.exception():
             self._failed(error)
             return
         with self._lock:
             self._waiting -= 1
             self._unreachable &= not again
-            letter, taken, waited = result.result()
+            packet, taken, waited = result.result()
             self._taken, self._waited = max(self._taken, taken), max(self._waited, waited)
-            self._main_node.post(self._receive, self._ledger.read(letter))
+            self._main_node.post(self._receive, self._stream.read(packet))
 
     def _receive(self, frames: list[Frame]) -> None:
         self._channel.receive(frames)
-        if self._ledger.unsent and not self._unreachable:
+        if self._stream.unsent and not self._unreachable:
             self._call()
         self.flush()
         if self._channel.asked or self._backlog.entries or not frames or frames[-1][0] != "reply":
@@ -183,7 +188,7 @@ class Caller:
                 self._unreachable = True  # it may come back, so the next heartbeat tries again
             elif not self._over.is_set():
                 words = "".join(str(error).strip().splitlines()[-1:])
-                self._what = printable(f"lost: its Ray actor is gone ({words})")
+                self._loss_text = printable(f"lost: its Ray actor is gone ({words})")
                 self._over.set()
                 self._main_node.post(self._channel.end_worker)
 
@@ -194,9 +199,9 @@ class Caller:
         reach. A task that is bound to that machine returns only when the process has ended. If that
         task fails, only Ray's verdict on the whole machine proves anything.
         """
-        if self._whereabouts is None or self._dismissed or not ray.is_initialized():
+        if self._location is None or self._dismissed or not ray.is_initialized():
             return True
-        machine, pid = self._whereabouts
+        machine, pid = self._location
         with suppress(Exception):
             self.kill()
             task = _AWAIT_END.options(
@@ -215,9 +220,9 @@ class Caller:
         return False
 
     def _gone(self) -> None:
-        if self._pulse is not threading.current_thread():
-            self._pulse.join()
-        self._channel.gone(NO_CONNECTION, self._what)
+        if self._heartbeat_thread is not threading.current_thread():
+            self._heartbeat_thread.join()
+        self._channel.gone(NO_CONNECTION, self._loss_text)
 
 
 def _then(result: Any, callback: Callable[[Future[Any]], object]) -> None:

@@ -22,11 +22,11 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from exeunt._forks import catching, let_go_in_forks
-from exeunt._placement.shared import LISTENING, PARDONS, Shared
+from exeunt._placement.process.shared_memory import LISTENING, RESUMES, SharedMemory
 from exeunt._runtime import alarms
 
 if TYPE_CHECKING:
-    from exeunt._placement.uplink import Uplink
+    from exeunt._placement.remote.uplink import Uplink
     from exeunt._runtime import Guarded, Node
 
 _INTERRUPT = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGUSR2
@@ -35,8 +35,8 @@ _ENDING = (signal.SIGTERM, signal.SIGINT)
 _PAUSED = 0x40  # the worker is waiting for the verdict
 _HANDLED = 0x80  # its own code has a handler for it
 
-_LOOK_EVERY = 0.01
-_LOOKS = 30  # for the same signal to reach the others
+_POLL_INTERVAL = 0.01
+_MOST_POLLS = 30  # for the same signal to reach the others
 _TOGETHER = 1.0  # seconds within which a signal to the guardian counts as the same one
 _LONGEST_PAUSE = 60.0
 _LONGEST_CAUSE = 900  # characters, which must fit into the shared memory
@@ -54,7 +54,7 @@ class InHost:
         self,
         main_node: Node,
         process: Guarded,
-        shared: Shared,
+        shared: SharedMemory,
         reports: socket.socket,
         end: Callable[[int], object],
     ) -> None:
@@ -64,14 +64,14 @@ class InHost:
         self._reports = reports
         self._end = end
         self._alarm: alarms.Alarm | None = None  # while a signal is being judged
-        self._heard: set[int] = set()  # the reports since it came
+        self._seen: set[int] = set()  # the reports since it came
         reports.setblocking(False)
         main_node.loop.add_reader(reports.fileno(), self._read)
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
         if self._shared.counts[LISTENING]:  # before that, the signal would end it
-            order = pickle.dumps((key, killed_for and killed_for[:_LONGEST_CAUSE]))
-            self._shared.order[: len(order)] = order
+            request = pickle.dumps((key, killed_for and killed_for[:_LONGEST_CAUSE]))
+            self._shared.interrupt[: len(request)] = request
             self._process.signal(_INTERRUPT)
 
     def close(self) -> None:
@@ -95,23 +95,23 @@ class InHost:
         for report in numbers:
             number = report - _PAUSED if report - _PAUSED in _ENDING else report
             if number in _ENDING and self._alarm is None:
-                self._heard, since = {report}, self._main_node.loop.time() - _TOGETHER
-                self._judge(number, since, _LOOKS)
-            self._heard.add(report)
+                self._seen, since = {report}, self._main_node.loop.time() - _TOGETHER
+                self._decide(number, since, _MOST_POLLS)
+            self._seen.add(report)
 
-    def _judge(self, number: int, since: float, looks: int) -> None:
+    def _decide(self, number: int, since: float, polls: int) -> None:
         self._alarm, main_node = None, self._main_node
-        if number + _HANDLED in self._heard and number + _PAUSED not in self._heard:
+        if number + _HANDLED in self._seen and number + _PAUSED not in self._seen:
             return
         if main_node.root.closing or self._process.signalled.get(number, -inf) >= since:
-            self._shared.counts[PARDONS] += 1
-        elif looks:
-            if number + _PAUSED not in self._heard:
+            self._shared.counts[RESUMES] += 1
+        elif polls:
+            if number + _PAUSED not in self._seen:
                 # This has it say whether it has a handler. It is repeated, because Python runs
                 # the handler of a signal that was pending with the first only after that one's.
                 self._process.signal(_INTERRUPT)
-            again = partial(self._judge, number, since, looks - 1)
-            self._alarm = main_node.alarms.after(_LOOK_EVERY, again)
+            again = partial(self._decide, number, since, polls - 1)
+            self._alarm = main_node.alarms.after(_POLL_INTERVAL, again)
         else:
             self._end(number)
 
@@ -119,17 +119,17 @@ class InHost:
 class InWorker:
     """Its handlers are in place within the `with` block."""
 
-    def __init__(self, shared: Shared, reports: socket.socket) -> None:
+    def __init__(self, shared: SharedMemory, reports: socket.socket) -> None:
         self.uplink: Uplink | None = None
         self._shared = shared
         self._reports = reports
         self._stack = ExitStack()
-        self._pardons_used = 0
+        self._resumes_used = 0
 
     def __enter__(self) -> InWorker:
         self._reports.setblocking(False)
         self._stack.enter_context(catching(_ENDING, self._pause))
-        self._stack.enter_context(catching([_INTERRUPT], self._look))
+        self._stack.enter_context(catching([_INTERRUPT], self._on_interrupt))
         self._ours = {number: signal.getsignal(number) for number in _ENDING}
         # This reports a signal even while C code keeps Python from running the handler.
         signal.set_wakeup_fd(self._reports.fileno(), warn_on_full_buffer=False)
@@ -155,25 +155,25 @@ class InWorker:
     def _pause(self, number: int) -> None:
         """The pardon may be there already, if C code has kept this from running."""
         counts, deadline = self._shared.counts, time.monotonic() + _LONGEST_PAUSE
-        used = self._pardons_used
-        if counts[PARDONS] == used:
+        used = self._resumes_used
+        if counts[RESUMES] == used:
             self._report(number + _PAUSED)
-        while counts[PARDONS] == used:
+        while counts[RESUMES] == used:
             began = time.monotonic()
             if began > deadline:
                 signal.signal(number, signal.SIG_DFL)
                 os.kill(os.getpid(), number)
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL)
             if self.uplink is not None:
                 self.uplink.transport.excuse(time.monotonic() - began)
-        self._pardons_used = counts[PARDONS]
+        self._resumes_used = counts[RESUMES]
 
-    def _look(self, number: int) -> None:
+    def _on_interrupt(self, number: int) -> None:
         for ending, ours in self._ours.items():
             if signal.getsignal(ending) is not ours:
                 self._report(ending + _HANDLED)
         try:
-            key, killed_for = pickle.loads(self._shared.order)
+            key, killed_for = pickle.loads(self._shared.interrupt)
         except Exception:  # there is none yet, or the host is writing the next
             return
         frame = sys._getframe(2)  # the one that the signal has landed in, past the handlers' own

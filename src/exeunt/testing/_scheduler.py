@@ -15,8 +15,8 @@ from exeunt import DynamicSupervisor, Pool, Supervisor
 from exeunt._runtime import Cause, Cell, Message, Node, signals, walk
 
 # The chance that an actor lets a step go by. Many races need one party to be slow throughout.
-_SLOTH = (0.0, 0.0, 0.5, 0.9)
-_GOES_ON = 0.75  # the chance of one more step before the rest of the loop has its turn
+_SKIP_RATES = (0.0, 0.0, 0.5, 0.9)
+_CONTINUE_RATE = 0.75  # the chance of one more step before the rest of the loop has its turn
 _MOST_AT_ONE_INSTANT = 1000
 _MAY_RUN_NO_CODE = ("", "drain", "on_exit_signal", "on_down")
 
@@ -25,66 +25,66 @@ class SimulatedPanic(BaseException):
     """The error of a panic that `strikes` has caused. No `@raises` or `Recorder` need list it."""
 
 
-class Odds(NamedTuple):
+class FaultRates(NamedTuple):
     kills: float = 0.0
     panics: float = 0.0
     among: tuple[type[Any], ...] = ()
     losses: float = 0.0
 
 
-class Losable(Protocol):
+class SimulatedNode(Protocol):
     """A simulated node."""
 
     def lose(self) -> None: ...
 
 
-class Fate:
+class SeededScheduler:
     """The choices of one run. It is the `Simulation` of each node on its loop."""
 
     def __init__(self, seed: int) -> None:
         self.random = Random(seed)
-        self.odds = Odds()
-        self.nodes: dict[Losable, None] = {}
-        self._sloth: dict[int, float] = {}
+        self.rates = FaultRates()
+        self.nodes: dict[SimulatedNode, None] = {}
+        self._skip_rates: dict[int, float] = {}
         self._instant, self._strikes = 0.0, 0
         self._struck: dict[Cell, object] = {}  # the coroutines that are unwinding from a panic
 
     def happens(self, chance: float) -> bool:
         return chance > 0 and self.random.random() < chance
 
-    def dawdles(self, cell: Cell) -> bool:
-        if cell.number not in self._sloth:
-            self._sloth[cell.number] = self.random.choice(_SLOTH)
-        return self.happens(self._sloth[cell.number])
+    def skips_step(self, cell: Cell) -> bool:
+        if cell.number not in self._skip_rates:
+            self._skip_rates[cell.number] = self.random.choice(_SKIP_RATES)
+        return self.happens(self._skip_rates[cell.number])
 
     def panics(self, cell: Cell) -> bool:
         """A supervisor's turns are the runtime's own code, so it is only ever killed."""
         return (
-            self.happens(self.odds.panics)
-            and isinstance(cell.actor, self.odds.among)
+            self.happens(self.rates.panics)
+            and isinstance(cell.actor, self.rates.among)
             and not isinstance(cell.actor, (Supervisor, DynamicSupervisor, Pool))
             and not cell.life.force
             and self._may_strike(cell.node)
         )
 
     def choose(self, ready: deque[Cell]) -> Cell | None:
-        while ready and self.happens(_GOES_ON):
+        while ready and self.happens(_CONTINUE_RATE):
             ready.rotate(self.random.randrange(len(ready)))
             cell = ready[0]
             if cell.busy or cell.context is None:
                 return ready.popleft()
-            if not self.dawdles(cell):
+            if not self.skips_step(cell):
                 self.may_kill(cell.node)
                 return ready.popleft()
         return None
 
     def has_time(self) -> bool:
         """Never while anything may be struck, since a turn on the spot would dodge that."""
-        odds = self.odds
-        return not (odds.kills or odds.panics or odds.losses) and self.happens(0.5)
+        rates = self.rates
+        return not (rates.kills or rates.panics or rates.losses) and self.happens(0.5)
 
     def delays(self, cell: Cell) -> bool:
-        if self.dawdles(cell):
+        if self.skips_step(cell):
             return True
         self.may_kill(cell.node)
         return False
@@ -115,12 +115,12 @@ class Fate:
         return self.random.random()
 
     def may_kill(self, node: Node) -> None:
-        if self.happens(self.odds.kills) and self._may_strike(node):
+        if self.happens(self.rates.kills) and self._may_strike(node):
             living = (cell for cell, _ in walk(node.cells_at_top()) if not cell.dead)
-            if victims := [cell for cell in living if issubclass(cell.table.cls, self.odds.among)]:
+            if victims := [cell for cell in living if issubclass(cell.table.cls, self.rates.among)]:
                 victim = self.random.choice(victims)
                 node.post(signals.send_kill, victim, Cause("struck by the simulation"))
-        if self.nodes and self.happens(self.odds.losses) and self._may_strike(node):
+        if self.nodes and self.happens(self.rates.losses) and self._may_strike(node):
             self.random.choice(list(self.nodes)).lose()
 
     def _may_strike(self, node: Node) -> bool:
@@ -131,11 +131,11 @@ class Fate:
         return self._strikes <= _MOST_AT_ONE_INSTANT
 
 
-def fate_of(loop: AbstractEventLoop, wanted_by: str) -> Fate:
-    fate: Fate | None = getattr(loop, "_exeunt_simulation", None)
-    if fate is None:
+def scheduler_of(loop: AbstractEventLoop, wanted_by: str) -> SeededScheduler:
+    scheduler: SeededScheduler | None = getattr(loop, "_exeunt_simulation", None)
+    if scheduler is None:
         raise RuntimeError(
             f"{wanted_by} needs a simulation. Mark the test with @pytest.mark.simulate, "
             "or run it on a simulated_loop()."
         )
-    return fate
+    return scheduler

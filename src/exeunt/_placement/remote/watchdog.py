@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from exeunt._placement.deadline import Deadline
-from exeunt._placement.proxy import Proxy
+from exeunt._placement.remote.proxy import Proxy
 from exeunt._runtime import Cause, alarms
 
 _INTERRUPT_EVERY = 0.02
@@ -30,13 +30,13 @@ class ProcessWatchdog:
         self,
         worker: Watched,
         root: Proxy,
-        population: Collection[Proxy],
+        actors: Collection[Proxy],
         kill: Callable[[Cause], object],
     ) -> None:
         self._worker = worker
         self._root = root
         self._main_node = root.node
-        self._population = population
+        self._actors = actors
         self._kill = kill
         # By the actor, and by whether it is for a kill or for a lease.
         self._deadlines: dict[tuple[Proxy, bool], Deadline] = {}
@@ -59,7 +59,7 @@ class ProcessWatchdog:
             self._deadlines[proxy, True] = Deadline(self._main_node, proxy.grace, expired)
             self._interrupt_after(_INTERRUPT_EVERY, proxy, str(why or "kill()"))
 
-    def expect_no_more(self, proxy: Proxy) -> None:
+    def cancel_kill_deadline(self, proxy: Proxy) -> None:
         """It has reached its death point, or the kill has been passed on to a further worker."""
         self._forget((proxy, True))
 
@@ -88,5 +88,5 @@ class ProcessWatchdog:
     def _ends_with(self, proxy: Proxy) -> bool:
         """Whether the process will end with this actor, so that no one needs it to be sound."""
         if proxy is self._root:
-            return not any(other.adopted and not other.dead for other in self._population)
-        return all(other is proxy or other.dead for other in self._population)
+            return not any(other.adopted and not other.dead for other in self._actors)
+        return all(other is proxy or other.dead for other in self._actors)

@@ -24,16 +24,16 @@ def gather() -> dict[str, Any]:
     }
 
 
-def take_over(heritage: dict[str, Any], *, own_path_first: bool) -> None:
+def take_over(inherited: dict[str, Any], *, own_path_first: bool) -> None:
     """In the worker."""
-    path = heritage["path"]
+    path = inherited["path"]
     sys.path[:] = dict.fromkeys(sys.path + path if own_path_first else path + sys.path)
-    sys.argv[:] = heritage["argv"]
-    for name, level in heritage["levels"].items():
+    sys.argv[:] = inherited["argv"]
+    for name, level in inherited["levels"].items():
         logging.getLogger(name).setLevel(level)
-    multiprocessing.current_process().authkey = heritage["authkey"]
-    if heritage["start_method"] is not None:
-        multiprocessing.set_start_method(heritage["start_method"], force=True)
+    multiprocessing.current_process().authkey = inherited["authkey"]
+    if inherited["start_method"] is not None:
+        multiprocessing.set_start_method(inherited["start_method"], force=True)
 
 
 def search_path() -> list[str]:

@@ -11,9 +11,10 @@ from math import inf
 from types import FrameType
 from typing import Any, Protocol
 
-from exeunt._placement import codec, inheritance, script
-from exeunt._placement.backlog import Frame
-from exeunt._placement.channel import Channel, Key, Transport
+from exeunt._placement import codec, script
+from exeunt._placement.frames import Frame, Key
+from exeunt._placement.remote import inheritance
+from exeunt._placement.remote.channel import Channel, Transport
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._runtime import (
     ActorExited,
@@ -107,22 +108,22 @@ class Uplink(Channel):
         self._flush()
         self.end(what)
 
-    def on_prepare(self, heritage: dict[str, Any]) -> None:
-        inheritance.take_over(heritage, own_path_first=not self.trusts_host_path)
+    def on_prepare(self, inherited: dict[str, Any]) -> None:
+        inheritance.take_over(inherited, own_path_first=not self.trusts_host_path)
         script.share_globals()
         logging.root.handlers[:] = [self.log_relay]
 
     def on_subscribed(self) -> None:
         self.main_node.subscribers.want()
 
-    def on_name(self, introduction: Frame) -> None:
-        cell = self.meet(*introduction)
+    def on_name(self, cell_info: Frame) -> None:
+        cell = self.import_cell(*cell_info)
         if cell.life.phase is not SETTLED:
             self.main_node.names.register(cell)
 
-    def on_boot(self, key: Key, parent_introduction: Frame | None, wire: Any) -> None:
+    def on_boot(self, key: Key, parent_info: Frame | None, wire: Any) -> None:
         main_node, self._root = self.main_node, key
-        parent = self.meet(*parent_introduction) if parent_introduction else None
+        parent = self.import_cell(*parent_info) if parent_info else None
         try:
             spec, main_node.propagate, values, main_node.tracer, inspected = self.from_wire(
                 wire
@@ -177,8 +178,8 @@ class Uplink(Channel):
     def on_hurry(self) -> None:
         """It has done its work by being read."""
 
-    def on_farewell(self) -> None:
-        self.send("farewell")
+    def on_sync(self) -> None:
+        self.send("sync")
         self._flush()
 
     def _flush(self, *, wait: bool = False) -> None:
@@ -206,14 +207,17 @@ class Uplink(Channel):
             return
         if isinstance(event, DeadLetter) and self._send_cheaply(event):
             return
-        loose: Any = event
-        spare = {"args": (), "kwargs": {}, "id": show(getattr(event, "id", None))}
+        portable: Any = event
+        fallbacks = {"args": (), "kwargs": {}, "id": show(getattr(event, "id", None))}
         if isinstance(event, (ChildRestarted, DeadLetter)):
-            risky = [field.name for field in fields(loose) if field.name in spare]
-            loose = replace(loose, **{n: codec.Fragile(getattr(loose, n), spare[n]) for n in risky})
+            risky = [field.name for field in fields(portable) if field.name in fallbacks]
+            portable = replace(
+                portable,
+                **{n: codec.WithFallback(getattr(portable, n), fallbacks[n]) for n in risky},
+            )
         else:
-            loose = codec.Fragile(event, show(event))
-        self.send("event", self.to_wire(codec.pack(loose)))
+            portable = codec.WithFallback(event, show(event))
+        self.send("event", self.to_wire(codec.pack(portable)))
 
     def _send_cheaply(self, letter: DeadLetter) -> bool:
         """An exit may drop a million messages, and its releases come after them."""
@@ -251,7 +255,7 @@ class Uplink(Channel):
 
     def born(self, cell: Cell) -> None:
         if cell.key != self._root:
-            self.send("born", self.introduce(cell), cell.parent.key if cell.parent else None)
+            self.send("born", self.export_cell(cell), cell.parent.key if cell.parent else None)
 
     def adopted(self, cell: Cell) -> None:
         self.send("adopted", cell.key)
@@ -308,13 +312,13 @@ class _System(System):
 
     def spawn(self, spec: Spec[Any]) -> Reply[Any]:
         check_spec(spec)
-        return _FarStart(self._uplink.ask_system("spawn", spec))
+        return _RemoteSpawnReply(self._uplink.ask_system("spawn", spec))
 
     def shutdown(self) -> Reply[None]:
         return self._uplink.ask_system("shutdown")
 
 
-class _FarStart(SpawnReply):
+class _RemoteSpawnReply(SpawnReply):
     """The reply to a spawn that the host carries out."""
 
     __slots__ = ()
@@ -358,7 +362,7 @@ class _Names(Names):
         pass  # its proxy does that
 
     def buffer_for(self, cell: Cell) -> RestartBuffer:
-        self._uplink.main_node.call(self._uplink.send, "hold", cell.key)
+        self._uplink.main_node.call(self._uplink.send, "buffer", cell.key)
         return super().buffer_for(cell)
 
     def give_up(self, buffer: RestartBuffer) -> None:

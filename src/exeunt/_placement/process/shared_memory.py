@@ -10,7 +10,7 @@ from typing import IO
 from exeunt._runtime import above_standard
 
 SIZE = 1 << 16
-_ORDER_START, _BATCH_START = 64, 4096
+_INTERRUPT_START, _BATCH_START = 64, 4096
 
 # The places in `counts`. The worker writes these:
 WRITTEN = 0  # how many bytes it had given to the socket before the batch
@@ -19,21 +19,27 @@ WAITED = 2  # microseconds for which it has waited for the host, in all
 LISTENING = 3  # 1 once its signal handlers are in place
 # And the host these:
 CONTROLS = 4  # how many frames that are not messages it had queued, when the socket was last full
-PARDONS = 5  # how often it has told the worker to go on after a SIGTERM or a SIGINT
+RESUMES = 5  # how often it has told the worker to go on after a SIGTERM or a SIGINT
 READING = 6  # 1 while it is busy with this worker's frames
 
 
-class Shared:
-    """Has `counts`, the host's latest `order` to interrupt, and the worker's unwritten `batch`."""
+class SharedMemory:
+    """One mapping of the shared file. Each part has a single writer, so there is no lock.
+
+    Attributes:
+        counts: The counters above.
+        interrupt: The host's latest request to interrupt an actor, pickled.
+        batch: Frames that the worker has sent, but has yet to write to the socket.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._memory = memoryview(mmap.mmap(descriptor, SIZE))
-        self.counts = self._memory[:_ORDER_START].cast("Q")
-        self.order = self._memory[_ORDER_START:_BATCH_START]
+        self.counts = self._memory[:_INTERRUPT_START].cast("Q")
+        self.interrupt = self._memory[_INTERRUPT_START:_BATCH_START]
         self.batch = self._memory[_BATCH_START:]
 
     def close(self) -> None:
-        for view in (self.counts, self.order, self.batch, self._memory):
+        for view in (self.counts, self.interrupt, self.batch, self._memory):
             view.release()  # the last closes the map, and its descriptor
 
 

@@ -13,12 +13,12 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from exeunt._placement import codec
-from exeunt._placement.backlog import Frame
 from exeunt._placement.codec import Packed
-from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
+from exeunt._placement.frames import Frame, Key
+from exeunt._placement.remote.proxy import Identity, Outcome, Proxy, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
 from exeunt._runtime import (
@@ -46,8 +46,6 @@ from exeunt._runtime import (
     spawning,
 )
 
-Key: TypeAlias = tuple[str, int]
-
 _OPERATIONS: dict[str, Callable[..., object]] = {
     operation.__name__: operation
     for operation in (
@@ -73,7 +71,7 @@ class Transport(Protocol):
         """Send the batch now. With `wait`, return only once it is out of this process."""
 
 
-class Served(Request):
+class IncomingRequest(Request):
     """A request that came over a channel. If it goes on over another, its answer stays packed."""
 
     __slots__ = ("addressee",)
@@ -89,7 +87,7 @@ class Served(Request):
         return type(error) is ActorStopped and error.reason is cell.life.reason
 
 
-class Sealed:
+class PackedOutcome:
     __slots__ = ("failed", "packed")
 
     def __init__(self, packed: Packed, failed: bool) -> None:
@@ -109,20 +107,22 @@ class Channel:
         self.proxies: dict[Key, Proxy] = {}  # for the actors that lie this way
         self.exported: dict[Cell, None] = {}  # the cells whose lives are reported this way
         self.asked: dict[int, Request] = {}
-        self.serving: dict[int, Served] = {}
+        self.serving: dict[int, IncomingRequest] = {}
         self._serial = itertools.count(1)
-        self._takers = {name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"}
+        self._frame_handlers = {
+            name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"
+        }
 
     def send(self, *frame: object) -> None:
         if not self.closed:
             self.transport.send(frame)
 
     def receive(self, frames: list[Frame]) -> None:
-        takers = self._takers
+        handlers = self._frame_handlers
         for frame in frames:
             try:
                 if not (self.closed or self.broken):
-                    takers[frame[0]](*frame[1:])
+                    handlers[frame[0]](*frame[1:])
             except Exception as error:
                 log.exception("The runtime failed on a %r frame", frame[0])
                 if frame[0] not in _DISPENSABLE:
@@ -158,12 +158,12 @@ class Channel:
     # Refs, and the lives of their actors.
 
     def to_wire(self, packed: Packed) -> tuple[bytes, list[Frame]]:
-        return packed.data, [self.introduce(cell) for cell in packed.cells]
+        return packed.data, [self.export_cell(cell) for cell in packed.cells]
 
     def from_wire(self, wire: tuple[bytes, list[Frame]]) -> Packed:
-        return Packed(wire[0], [self.meet(*introduction) for introduction in wire[1]])
+        return Packed(wire[0], [self.import_cell(*cell_info) for cell_info in wire[1]])
 
-    def introduce(self, cell: Cell) -> Frame:
+    def export_cell(self, cell: Cell) -> Frame:
         """All that the other end needs, to find `cell` or to make a proxy for it."""
         theirs = isinstance(cell, Proxy) and cell.channel is self
         if not theirs and cell not in self.exported and cell.life.phase is not SETTLED:
@@ -172,7 +172,7 @@ class Channel:
                 self._unfollow(cell)
         return tuple(Identity.of(cell)), theirs, self._encode_state(_state_of(cell, brief=True))
 
-    def meet(self, identity: Frame, ours: bool, state: Frame) -> Cell:
+    def import_cell(self, identity: Frame, ours: bool, state: Frame) -> Cell:
         key = identity[:2]
         if known := self.main_node.known.get(key):
             return known
@@ -222,9 +222,11 @@ class Channel:
         if operation is signals.receive:
             signal = args[0]
             source = signal.source and signal.source.ref
-            args = (source, codec.loose(signal.reason), signal.cause, signal.from_parent)
+            args = (source, codec.portable_reason(signal.reason), signal.cause, signal.from_parent)
         else:
-            args = tuple(arg.ref if isinstance(arg, Cell) else codec.loose(arg) for arg in args)
+            args = tuple(
+                arg.ref if isinstance(arg, Cell) else codec.portable_reason(arg) for arg in args
+            )
         if operation in (signals.stop, signals.kill) and not self.closed:
             self.transport.flush()  # what has room goes first, as an idle pool would begin it
         if not self.closed:
@@ -286,7 +288,7 @@ class Channel:
         args = self.from_wire(body) if body else args
         request = None
         if serial:
-            request = self.serving[serial] = Served(
+            request = self.serving[serial] = IncomingRequest(
                 target or Route(main_node, "it", None), name, None, is_send
             )
             request.addressee = target
@@ -307,26 +309,30 @@ class Channel:
             if request is not None:
                 delivery.fail(request, NO_PROC, Cause("it had already ended"))
 
-    def _answered(self, serial: int, request: Served) -> None:
+    def _answered(self, serial: int, request: IncomingRequest) -> None:
         """On the thread that answered, so that the result is packed before anything changes it."""
         outcome = request._outcome[0]
-        if not (codec.is_plain(outcome) or type(outcome) is Sealed):
+        if not (codec.is_plain(outcome) or type(outcome) is PackedOutcome):
             outcome = (
-                _DROPPED if request.was_dropped(outcome) else self._seal(outcome, request.name)
+                _DROPPED
+                if request.was_dropped(outcome)
+                else self._pack_outcome(outcome, request.name)
             )
         if self.main_node.thread == get_ident():
             self._send_reply(serial, outcome)
         else:
             self.main_node.post(self._send_reply, serial, outcome)
 
-    def _seal(self, outcome: object, name: str) -> Sealed:
+    def _pack_outcome(self, outcome: object, name: str) -> PackedOutcome:
         try:
             if not isinstance(outcome, Failed):
-                return Sealed(codec.pack(outcome, f"The result of {name}()", self.limit), False)
+                return PackedOutcome(
+                    codec.pack(outcome, f"The result of {name}()", self.limit), False
+                )
             error = outcome.error
         except (TypeError, ValueError) as refusal:
             error = refusal.with_traceback(None)
-        return Sealed(codec.pack_error(error, self.limit), True)
+        return PackedOutcome(codec.pack_error(error, self.limit), True)
 
     def _send_reply(self, serial: int, outcome: object) -> None:
         request = self.serving.pop(serial, None)
@@ -335,7 +341,7 @@ class Channel:
         if outcome is _DROPPED:  # there may be very many, and an error is slow to pack
             self.transport.send(("dropped", serial))
             return
-        if type(outcome) is Sealed:
+        if type(outcome) is PackedOutcome:
             body = self.to_wire(outcome.packed)
             self.transport.send(("reply", serial, None, body, outcome.failed))
         else:
@@ -355,8 +361,8 @@ class Channel:
         request.withdraw = None
         if packed is None:
             request._finish(value)
-        elif isinstance(request, Served):
-            request._finish(Sealed(packed, failed))
+        elif isinstance(request, IncomingRequest):
+            request._finish(PackedOutcome(packed, failed))
         else:
             try:
                 value = packed.load(self.main_node)
@@ -400,7 +406,7 @@ class Channel:
 def _state_of(cell: Cell, *, brief: bool = False) -> Frame:
     """A `brief` one has no refs in it, so that introductions cannot lead round in a circle."""
     phase, has_started, outcome = cell.life.phase, cell.start is None, outcome_of(cell)
-    packed = outcome and codec.pack((codec.loose(outcome.reason), *outcome[1:]))
+    packed = outcome and codec.pack((codec.portable_reason(outcome.reason), *outcome[1:]))
     if outcome and packed and packed.cells and brief:
         packed = codec.pack((codec.without_refs(outcome.reason), outcome.cause, None))
     return int(phase), has_started, packed, cell.stuck

@@ -1,0 +1,1 @@
+"""The protocol between a host and its worker, whichever transport carries it."""
