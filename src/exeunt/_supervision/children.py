@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NoReturn
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from exeunt._rules.checks import check_count, check_seconds
-from exeunt._rules.reasons import GAVE_UP, ExitReason, Failure, Shutdown
+from exeunt._rules.reasons import GAVE_UP, SHUTDOWN, ExitReason, Failure, Shutdown
 from exeunt._rules.restart import Intensity
 from exeunt._runtime import (
     ActorStuck,
@@ -15,6 +15,7 @@ from exeunt._runtime import (
     Context,
     NameTaken,
     Ref,
+    SettledWait,
     Spec,
     StartAborted,
     StartError,
@@ -50,6 +51,50 @@ class Children:
         """Called at the publication of a child that had started."""
         raise NotImplementedError
 
+    def child_ready(self, child: Child) -> None:
+        """Called when a child has started, for the first time or again."""
+
+    async def start(self, specs: Sequence[Spec[Any]]) -> None:
+        """Start the first children in order. If one fails, stop the others and raise (V2)."""
+        given_ids = {id_of(spec) for spec in specs}
+        for spec in specs:
+            child = self.new_child(spec)
+            while id_of(spec) is None and child.id in given_ids:
+                child = self.new_child(spec)
+            try:
+                await self.start_child(child)
+            except START_ERRORS:
+                break
+            self.children[child.id] = child
+        else:
+            return
+        await self.stop_in_reverse()
+        why = Cause("its child {} failed to start", show(child.id), earlier=child.why)
+        error = StartAborted(f"{self.cell}: {why}", reason=Shutdown("failed_to_start_child"))
+        raise error._because(why)
+
+    async def start_child(self, child: Child, *, replacing: bool = False) -> Ref[Any]:
+        """Spawn an actor for `child`, and wait until it has started."""
+        try:
+            await child.launch()
+        except START_ERRORS as error:
+            child.failed_to_start(error)
+            raise
+        ref = child.started(replacing=replacing)
+        self.child_ready(child)
+        return ref
+
+    async def stop_in_reverse(self) -> None:
+        self.pass_buffers_up()
+        for child in reversed(list(self.children.values())):
+            await self.stop_child(child)
+
+    async def stop_child(self, child: Child, reason: ExitReason = SHUTDOWN) -> None:
+        """Shut its actor down, and wait until that has settled or is stuck (V3)."""
+        if child.cell is not None:
+            child.shut_down(reason)
+            await SettledWait(child.cell)
+
     def new_child(self, spec: Spec[Any]) -> Child:
         id = id_of(spec)
         while id is None or (id in self.children and id_of(spec) is None):
@@ -82,11 +127,6 @@ class Children:
 
     def end(self, reason: ExitReason, what: str, why: Cause | None) -> None:
         signals.stop(self.cell, reason, Cause(what, earlier=why))
-
-    def abort_start(self, child: Child) -> NoReturn:
-        why = Cause("its child {} failed to start", show(child.id), earlier=child.why)
-        error = StartAborted(f"{self.cell}: {why}", reason=Shutdown("failed_to_start_child"))
-        raise error._because(why)
 
     def pass_buffers_up(self) -> None:
         for child in self.children.values():

@@ -72,27 +72,6 @@ class OrderedChildren(Children):
         # Of forgotten children, the actors that a new child with the same id must wait for.
         self._lingering: dict[Hashable, Cell] = {}
 
-    async def start(self) -> None:
-        taken = {id_of(spec) for spec in self._plan.specs}
-        for spec in self._plan.specs:
-            child = self.new_child(spec)
-            while id_of(spec) is None and child.id in taken:
-                child = self.new_child(spec)
-            try:
-                await self._launch(child)
-            except START_ERRORS:
-                break
-            self.children[child.id] = child
-        else:
-            return
-        await self.stop()
-        self.abort_start(child)
-
-    async def stop(self) -> None:
-        self.pass_buffers_up()
-        for child in reversed(list(self.children.values())):
-            await self._stop(child)
-
     async def add(self, spec: Spec[Any]) -> Ref[Any]:
         self._plan.check_child(spec)
         child = self.new_child(spec)
@@ -111,7 +90,7 @@ class OrderedChildren(Children):
     async def terminate(self, key: Hashable, reason: ExitReason) -> None:
         child = self._known(key)
         child.wanted = False
-        await self._stop(child, reason)
+        await self.stop_child(child, reason)
         self._retire(child)
 
     async def restart(self, key: Hashable) -> Ref[Any]:
@@ -119,6 +98,10 @@ class OrderedChildren(Children):
 
     def delete(self, key: Hashable) -> None:
         self._forget(self._stopped(key))
+
+    def child_ready(self, child: Child) -> None:
+        if child.spec._settings.significant:
+            self._significant.add(child)
 
     def child_exited(self, child: Child, cell: Cell) -> None:
         self.cell.tell_self(self.supervise, child, cell)
@@ -145,7 +128,7 @@ class OrderedChildren(Children):
                 child.wanted, child.restart_token = True, token
         for child in reversed(group):
             if child.running:  # as in OTP, they do not wait for the one that failed to settle
-                await self._stop(child)
+                await self.stop_child(child)
             if child.restart_token is not token:
                 self._retire(child)
         if delay := failed.backoff():
@@ -183,14 +166,7 @@ class OrderedChildren(Children):
         if not await self._await_predecessor(child):
             assert child.cell is not None
             raise stuck_error(child.cell)
-        try:
-            await child.launch()
-        except START_ERRORS as error:
-            child.failed_to_start(error)
-            raise
-        if child.spec._settings.significant:
-            self._significant.add(child)
-        return child.started(replacing=replacing)
+        return await self.start_child(child, replacing=replacing)
 
     async def _await_predecessor(self, child: Child) -> bool:
         """V4: a replacement never runs beside what it replaces."""
@@ -199,11 +175,6 @@ class OrderedChildren(Children):
             return True
         self.end_as_stuck(cell)
         return False
-
-    async def _stop(self, child: Child, reason: ExitReason = SHUTDOWN) -> None:
-        if child.cell is not None:
-            child.shut_down(reason)
-            await SettledWait(child.cell)
 
     def _retire(self, child: Child) -> None:
         child.give_up()

@@ -224,7 +224,7 @@ class Pool(BaseSupervisor):
 
     async def on_start(self) -> None:
         self.__children = children = _Workers(self.ctx, *self.__intensity)
-        await children.start_in_order(self.__workers)
+        await children.start(self.__workers)
         children.cell.tell_self(children.pool.resume)
 
     async def on_stop(self, reason: ExitReason, /) -> None:

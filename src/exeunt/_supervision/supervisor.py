@@ -58,10 +58,10 @@ class Supervisor(BaseSupervisor):
 
     async def on_start(self) -> None:
         self.__children = OrderedChildren(self.ctx, self.__plan)
-        await self.__children.start()
+        await self.__children.start(self.__plan.specs)
 
     async def on_stop(self, reason: ExitReason, /) -> None:
-        await self.__children.stop()
+        await self.__children.stop_in_reverse()
 
     @refuses
     async def start_child(self, spec: Spec[A]) -> Ref[A]:

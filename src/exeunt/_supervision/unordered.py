@@ -23,7 +23,7 @@ from exeunt._runtime import (
     stuck_error,
 )
 from exeunt._supervision.child import Child, id_of, refusal
-from exeunt._supervision.children import START_ERRORS, Children
+from exeunt._supervision.children import Children
 
 _BETWEEN_YIELDS = 500
 
@@ -47,9 +47,6 @@ class UnorderedChildren(Children):
         self._max_children = max_children
         self._leaving: set[Child] = set()
         self._waiting: dict[Child, list[tuple[Spec[Any], Deferred[Ref[Any]], bool]]] = {}
-
-    def child_ready(self, child: Child) -> None:
-        """A child has started, for the first time or again."""
 
     def child_gone(self, child: Child) -> None:
         """A child has been removed."""
@@ -95,26 +92,6 @@ class UnorderedChildren(Children):
             return refusal(self.cell, key, "not_found")
         restarting = child.wanted and not child.running
         return refusal(self.cell, key, "restarting" if restarting else "running")
-
-    async def start_in_order(self, specs: list[Spec[Any]]) -> None:
-        """A first start, by rule V2."""
-        for spec in specs:
-            child = self.new_child(spec)
-            try:
-                await child.launch()
-            except START_ERRORS as error:
-                child.failed_to_start(error)
-                break
-            self.children[child.id] = child
-            child.started(replacing=False)
-            self.child_ready(child)
-        else:
-            return
-        for started in reversed(self.children.values()):
-            started.shut_down()
-            assert started.cell is not None
-            await SettledWait(started.cell)
-        self.abort_start(child)
 
     async def stop(self) -> None:
         self.pass_buffers_up()
