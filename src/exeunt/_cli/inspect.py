@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from exeunt._cli.inspector import activity, ask, one_line
-from exeunt._text import printable
+from exeunt._cli.inspector import activity, ask
+from exeunt._text import one_line, printable
 
 _DEEPEST_INDENT = 40
 

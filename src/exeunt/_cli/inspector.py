@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from exeunt._runtime.inspection import folder
-from exeunt._text import printable
+from exeunt._text import one_line
 
 _TIMEOUT = 15
 
@@ -51,7 +51,3 @@ def activity(actor: dict[str, Any]) -> str:
     turn = actor["turn"] + "()" * actor["turn"].isidentifier()
     blocking = f", blocking at {actor['line']}" if actor["line"] else ""
     return f"{turn} for {actor['seconds']:.1f} s{blocking}"
-
-
-def one_line(text: str) -> str:
-    return printable(text.replace("\n", "\\n"))

@@ -15,8 +15,8 @@ from textual.binding import BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import DataTable, Footer, Input, Static
 
-from exeunt._cli.inspector import activity, ask, one_line
-from exeunt._text import printable
+from exeunt._cli.inspector import activity, ask
+from exeunt._text import one_line, printable
 
 ROWS = 200
 
