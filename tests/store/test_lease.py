@@ -80,6 +80,22 @@ async def test_a_take_over_returns_once_the_holder_has_stopped(store_url, within
     assert execute(store_url, "SELECT * FROM exeunt_items") == []
 
 
+async def test_a_take_over_goes_on_when_the_holders_on_lost_raises(store_url):
+    def fail(error):
+        raise ZeroDivisionError
+
+    reported = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: reported.append(context))
+    async with Store(store_url) as first, Store(store_url) as second:
+        await claimed(first, on_lost=fail)
+        taking = asyncio.create_task(claimed(second, take_over=True))
+        await until(lambda: reported)
+        await heartbeats(first)
+        assert execute(store_url, "SELECT * FROM exeunt_items WHERE key = 'it'") == []  # the notice
+        assert (await taking).is_claimed
+    assert [type(context["exception"]) for context in reported] == [ZeroDivisionError]
+
+
 async def test_a_holder_that_hangs_is_waited_for_only_so_long(store_url, monkeypatch):
     tune(monkeypatch, wait=0.1)
     async with Store(store_url) as first, Store(store_url) as second:
