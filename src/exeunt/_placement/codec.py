@@ -1,4 +1,7 @@
-"""Values, packed for another process. Refs travel beside the bytes, so a relay need not unpack."""
+"""Pickles values for another process.
+
+Refs travel beside the bytes, so a process that only relays a message need not unpickle it.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +24,23 @@ if TYPE_CHECKING:
     from exeunt._runtime import Cell, Message, Node
 
 SCALARS = frozenset({type(None), bool, float})
-_FEW, _SHORT, _SMALL = 4, 200, 2**64  # one such text is under any limit
-_ROOMY = 4096  # and a few are under this one
+# Plain values go into a frame unpickled and unmeasured. One fits under any `max_message_size`, and
+# `_MOST_PLAIN_ARGS` of them fit under a limit of `_ROOMY_LIMIT` bytes or more.
+_LONGEST_PLAIN, _PLAIN_INT_BOUND = 200, 2**64
+_MOST_PLAIN_ARGS, _ROOMY_LIMIT = 4, 4096
 _LONGEST_CHAIN = 20
 
-# While unpacking: the hub, and the cells that the bytes refer to.
+# While unpacking: the main node, and the cells that the bytes refer to.
 _UNPACKING: ContextVar[tuple[Node, list[Cell]]] = ContextVar("exeunt.unpacking")
 
-# These are facts about this interpreter, as cloudpickle's own table of classes is.
+# Global, like cloudpickle's table of classes, since they describe the interpreter and not a system.
 _variable_names: dict[ContextVar[Any], tuple[str | None, str]] = {}
 _variables: dict[str, ContextVar[Any]] = {}
 
 
 class Packed(Parcel):
+    """A pickled value, and the cells of the refs in it, which the bytes name by index."""
+
     __slots__ = ("cells", "data")
 
     def __init__(self, data: bytes, cells: list[Cell]) -> None:
@@ -70,8 +77,8 @@ def is_plain(value: Any) -> bool:
     """Whether it is small and immutable, and so can go into a frame as it is."""
     kind = type(value)
     if kind is int:
-        return bool(-_SMALL < value < _SMALL)
-    return kind in SCALARS or ((kind is str or kind is bytes) and len(value) <= _SHORT)
+        return bool(-_PLAIN_INT_BOUND < value < _PLAIN_INT_BOUND)
+    return kind in SCALARS or ((kind is str or kind is bytes) and len(value) <= _LONGEST_PLAIN)
 
 
 def pack(value: object, what: str = "A value", limit: int | None = None) -> Packed:
@@ -96,11 +103,13 @@ def check_size(size: int, what: str, limit: int | None) -> None:
 
 
 def pack_message(limit: int, message: Message) -> Message:
+    """Pickle a message's arguments, unless they are few and plain, or are packed already."""
     handler, args, kwargs, request = message
     if isinstance(args, Packed):
         check_size(len(args.data), f"The arguments of {handler.name}()", limit)
         return message
-    if not kwargs and not handler.carried and len(args) <= (_FEW if limit >= _ROOMY else 1):
+    most = _MOST_PLAIN_ARGS if limit >= _ROOMY_LIMIT else 1
+    if not kwargs and not handler.carried and len(args) <= most:
         for arg in args:
             if not is_plain(arg):
                 break
@@ -111,7 +120,7 @@ def pack_message(limit: int, message: Message) -> Message:
 
 
 def pack_error(error: BaseException, limit: int | None) -> Packed:
-    """An error always arrives, if only as its type's name, its message and its traceback."""
+    """Pickle an error. If that fails, pack a stand-in with its name, message and traceback."""
     summary = Panic(error)
     text = summary.traceback if error.__traceback__ else ""
     try:
@@ -121,7 +130,7 @@ def pack_error(error: BaseException, limit: int | None) -> Packed:
 
 
 def portable_reason(reason: object) -> object:
-    """A reason of the user's own class arrives as a `Failure`, if it cannot as itself."""
+    """Wrap a user's own kind of reason, so that it arrives as a `Failure` if need be."""
     foreign = isinstance(reason, ExitReason) and type(reason).__module__ != ExitReason.__module__
     return WithFallback(reason, Failure(show(reason))) if foreign else reason
 
@@ -135,7 +144,7 @@ def without_refs(reason: ExitReason) -> ExitReason:
 
 
 class _Error:
-    """An error that travels in parts, so that it keeps its class and those parts that can."""
+    """Marks an error to be pickled part by part, so that one bad part does not cost its class."""
 
     __slots__ = ("error",)
 
@@ -212,7 +221,7 @@ def _load_panic(*values: object) -> Panic:
 
 
 def _parts_of(error: BaseException) -> Call:
-    """A part that cannot travel arrives as its `repr`."""
+    """A recipe that rebuilds `error`. A part that cannot be pickled arrives as its `repr`."""
 
     def part(value: object) -> object:
         if isinstance(value, BaseException):
@@ -230,7 +239,7 @@ def _parts_of(error: BaseException) -> Call:
         arguments = tuple(map(part, arguments))
     if isinstance(state, dict):
         state = {name: part(value) for name, value in state.items()}
-    cause = None if isinstance(error, Ended) else error.__cause__  # which has it in its reason
+    cause = None if isinstance(error, Ended) else error.__cause__  # `Ended` has it in its reason
     return Call(_assemble, make, arguments, own_args, state, None if cause is None else part(cause))
 
 
@@ -256,7 +265,7 @@ def _stand_in(error: BaseException) -> Call:
 
 
 def _make_stand_in(name: str, base: type[BaseException], message: str, text: str) -> BaseException:
-    """A stand-in with the error's name and message, which its nearest built-in base catches."""
+    """An error with the original's name and message, and its nearest built-in base class."""
     if issubclass(base, BaseExceptionGroup):
         base = Exception
     members = {"type_name": name, "message": message, "traceback": text, "_is_stand_in": True}
@@ -279,7 +288,7 @@ def _with_traceback(error: BaseException, text: str) -> BaseException:
 
 
 def _reduce_variable(variable: ContextVar[Any]) -> tuple[object, ...]:
-    """A context variable must arrive as the very one that the code over there uses."""
+    """Pickle a context variable by name, so that it arrives as the one in use there."""
     if variable not in _variable_names:
         homes = (
             (name, attribute)

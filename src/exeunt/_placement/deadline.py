@@ -1,4 +1,4 @@
-"""A time limit on another node, which does not blame it for this one's delays."""
+"""A time limit on another node, which does not count the delays that this node causes."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from collections.abc import Callable
 from exeunt._runtime import Node, alarms
 
 _STEPS = 5
-_MOST_EXCUSED = 30.0  # seconds; or one that never stops sending might never run out of time
+_MOST_EXCUSED = 30.0  # seconds. Without a cap, a node that keeps sending might never time out.
 
 
 class Deadline:
-    """Calls `expired` on the hub, once the other node has had `seconds` in which to act.
+    """Calls `expired` on the main node, once the other node has had `seconds` in which to act.
 
-    A blocked hub neither sends nor reads, so the time is counted in fifths: however long the hub
-    is blocked, that uses up only one of them.
+    A blocked main node neither sends nor reads, so the time is counted in five steps. However long
+    the main node is blocked, that uses up only one of them.
 
     Args:
-        waited: Gives the seconds that the other node has spent waiting for this one, in all. They
-            are not counted, up to a limit.
+        waited: Returns the total seconds that the other node has spent waiting for this one. Up to
+            `_MOST_EXCUSED` of them are not counted.
     """
 
     __slots__ = (

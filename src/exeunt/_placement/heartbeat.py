@@ -1,4 +1,4 @@
-"""A watch, kept from outside a node, over the actors on it that have been told to end."""
+"""Detects a placed node that is blocked while one of its actors should be ending."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ _BETWEEN_PINGS = 0.1
 
 
 class Heartbeat:
-    """A supervisor's shutdown has no deadline, and a blocked node cannot keep its children's.
+    """Pings a node until the watched actors have settled, and calls `give_up` if it is silent.
 
-    So the node is pinged, and may stay silent for as long as its most patient actor could have
-    taken to stop. It is used on the hub.
+    A supervisor's shutdown has no deadline, and a blocked node cannot enforce those of its
+    children. So the node may stay silent for as long as the slowest of `actors` is allowed to take
+    to stop. Used on the main node.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Heartbeat:
         self._silence: Deadline | None = None  # until its answer
 
     def watch(self, cell: Cell) -> None:
+        """`cell` has been told to end. Keep pinging until it has settled."""
         self._ending[cell] = None
         if self._alarm is None and self._silence is None:
             self.answered()

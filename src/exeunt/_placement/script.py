@@ -1,8 +1,8 @@
-"""Code from a script or a notebook, which a worker cannot import, and so gets by value.
+"""Pickles the code of a script or a notebook by value, since a worker cannot import it.
 
-cloudpickle does the work. This mends what it would change: it gives each message its own copy of
-the script's globals, drops `__slots__` and the attributes of an enum's members, and cannot take
-a few things that scripts commonly hold.
+cloudpickle does the work, and this module corrects it. On its own it gives each message a separate
+copy of the script's globals, drops `__slots__` and the attributes of an enum's members, and fails
+on a few things that scripts commonly hold.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _FRESH: dict[type, Callable[[], object]] = {
     threading.local: threading.local,
 }
 
-# These are facts about this interpreter, as cloudpickle's own table of classes is.
+# Global, like cloudpickle's table of classes, since they describe the interpreter and not a system.
 _SENDER = os.urandom(8)
 _complete_classes: WeakSet[type] = WeakSet()
 _by_id: WeakValueDictionary[str, type] = WeakValueDictionary()  # by cloudpickle's id for each
@@ -58,7 +58,7 @@ class Call:
 
 
 def share_globals() -> None:
-    """This process is a worker, so all of the script's code is to have the same globals in it."""
+    """In a worker: give all of the script's code that arrives one dict of globals."""
     global _globals
     _globals = {} if _globals is None else _globals
 
@@ -79,7 +79,7 @@ def show_as_main() -> None:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     @functools.cached_property
     def digests(self) -> dict[str, bytes]:
-        """Those of the globals in this one message."""
+        """The digests of the globals in this message, by name, so that each is hashed once."""
         return {}
 
     def reducer_override(self, value: Any) -> Any:
@@ -162,12 +162,12 @@ def _sentinel(key: tuple[bytes, int], cls: type) -> object:
 
 class _Digester(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
-        """Code counts by its identity, since its own globals have digests of their own."""
+        """Hash code by its identity, since the globals that it uses have their own digests."""
         return id(value) if isinstance(value, (type, FunctionType, ModuleType, _CACHED)) else None
 
 
 def _digest(value: object) -> bytes:
-    """It differs once the value has been replaced or changed."""
+    """A hash that changes when the value is replaced or mutated."""
     digest = hashlib.blake2b(digest_size=16)
     try:
         _Digester(SimpleNamespace(write=digest.update), 5).dump(value)
@@ -186,7 +186,7 @@ def _globals_for(basics: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fill_function(function: Any, how: tuple[Any, Any, bytes, dict[str, bytes]]) -> None:
-    """A worker keeps its own value of a global, unless the sender has changed that since."""
+    """Restore a function. A worker keeps its own value of a global until the sender changes it."""
     fill, state, sender, digests = how
     if _globals is not None and function.__globals__ is _globals:
         slots, kept = state[1], {}
@@ -198,7 +198,7 @@ def _fill_function(function: Any, how: tuple[Any, Any, bytes, dict[str, bytes]])
             _last_sent[sender, name] = digest
 
         def own(value: object) -> object:
-            """A default that was one of those globals is the worker's, too."""
+            """Replace a default argument that was a kept global with the worker's value."""
             return kept[id(value)][1] if id(value) in kept else value
 
         if slots["__defaults__"]:
@@ -230,7 +230,7 @@ def _reduce_class(cls: Any, make: Any, args: Any, state: Any, *rest: Any) -> Any
 
 
 def _make_class(make: Any, args: Any, ancestors: tuple[type, ...]) -> type:
-    """A script's `__init_subclass__` has had its effect where the class was defined."""
+    """Create a class without the script's `__init_subclass__`, which ran where it was defined."""
     if (known := _by_id.get(args[-2])) is not None:
         return known
     hooked = [cls for cls in ancestors if cls in _complete_classes and _HOOK in vars(cls)]
@@ -279,7 +279,7 @@ def _own_attributes(member: Enum) -> dict[str, Any]:
 
 
 def _fill_class(cls: Any, how: tuple[Any, object, dict[str, dict[str, Any]], bool]) -> None:
-    """Only once: a class that comes back must not have its methods replaced with copies."""
+    """Restore a class, only once: one that comes back must keep its original methods."""
     if cls in _complete_classes:
         return
     _complete_classes.add(cls)

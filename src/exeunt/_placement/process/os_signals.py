@@ -1,10 +1,10 @@
-"""The operating system's signals to a worker process.
+"""Handles the operating system's signals to a worker process.
 
 A SIGTERM or a SIGINT may be meant for the worker alone, or be one of those that a service manager
 sends to every process at once. Only the host can tell. So the worker pauses and reports it, and the
-host either ends the worker or pardons it, to stop it in order with the rest.
+host either ends the worker or resumes it, to stop it in order with the rest.
 
-The host has a signal of its own too, with which it interrupts code that blocks.
+The host also sends a signal of its own, to interrupt code that blocks.
 """
 
 from __future__ import annotations
@@ -32,18 +32,20 @@ if TYPE_CHECKING:
 _INTERRUPT = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGUSR2
 _ENDING = (signal.SIGTERM, signal.SIGINT)
 # Added to a signal's number in a report. A bare number says only that the signal has come.
-_PAUSED = 0x40  # the worker is waiting for the verdict
+_PAUSED = 0x40  # the worker is waiting for the host's decision
 _HANDLED = 0x80  # its own code has a handler for it
 
 _POLL_INTERVAL = 0.01
-_MOST_POLLS = 30  # for the same signal to reach the others
+_MOST_POLLS = 30  # while waiting for the same signal to reach the host or the guardian
 _TOGETHER = 1.0  # seconds within which a signal to the guardian counts as the same one
 _LONGEST_PAUSE = 60.0
 _LONGEST_CAUSE = 900  # characters, which must fit into the shared memory
 
 
 class InHost:
-    """It is used on the hub.
+    """Sends a worker its interrupts, and decides on the signals that it reports.
+
+    Used on the main node.
 
     Args:
         reports: On it the worker writes the number of each signal that it gets.
@@ -63,7 +65,7 @@ class InHost:
         self._shared = shared
         self._reports = reports
         self._end = end
-        self._alarm: alarms.Alarm | None = None  # while a signal is being judged
+        self._alarm: alarms.Alarm | None = None  # while a signal is being decided on
         self._seen: set[int] = set()  # the reports since it came
         reports.setblocking(False)
         main_node.loop.add_reader(reports.fileno(), self._read)
@@ -100,6 +102,10 @@ class InHost:
             self._seen.add(report)
 
     def _decide(self, number: int, since: float, polls: int) -> None:
+        """Resume the worker if the signal went to every process, or end it after `polls` tries.
+
+        A signal that the worker's own code handles is left to that code.
+        """
         self._alarm, main_node = None, self._main_node
         if number + _HANDLED in self._seen and number + _PAUSED not in self._seen:
             return
@@ -107,8 +113,8 @@ class InHost:
             self._shared.counts[RESUMES] += 1
         elif polls:
             if number + _PAUSED not in self._seen:
-                # This has it say whether it has a handler. It is repeated, because Python runs
-                # the handler of a signal that was pending with the first only after that one's.
+                # The interrupt makes the worker report whether its code has a handler. It is sent
+                # repeatedly, since Python runs the handlers of pending signals one after another.
                 self._process.signal(_INTERRUPT)
             again = partial(self._decide, number, since, polls - 1)
             self._alarm = main_node.alarms.after(_POLL_INTERVAL, again)
@@ -117,7 +123,7 @@ class InHost:
 
 
 class InWorker:
-    """Its handlers are in place within the `with` block."""
+    """The worker's signal handlers, which are installed within the `with` block."""
 
     def __init__(self, shared: SharedMemory, reports: socket.socket) -> None:
         self.uplink: Uplink | None = None
@@ -153,7 +159,7 @@ class InWorker:
             self._reports.send(bytes([number]))
 
     def _pause(self, number: int) -> None:
-        """The pardon may be there already, if C code has kept this from running."""
+        """Block until the host resumes this worker. It may have already, if C code delayed this."""
         counts, deadline = self._shared.counts, time.monotonic() + _LONGEST_PAUSE
         used = self._resumes_used
         if counts[RESUMES] == used:
@@ -169,6 +175,7 @@ class InWorker:
         self._resumes_used = counts[RESUMES]
 
     def _on_interrupt(self, number: int) -> None:
+        """Report the handlers that the user's code has set, and raise if the host asks for it."""
         for ending, ours in self._ours.items():
             if signal.getsignal(ending) is not ours:
                 self._report(ending + _HANDLED)

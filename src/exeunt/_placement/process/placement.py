@@ -1,4 +1,4 @@
-"""A node in a process of its own."""
+"""The option that puts an actor in a process of its own."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class OnProcess(Placement):
     def __post_init__(self) -> None:
         require_posix("OnProcess")
         check_message_size(self.max_message_size)
-        # Now, since that is usually before the loop runs, which a first spawn would block.
+        # Import now, usually before the loop runs, so that the first spawn does not block it.
         importlib.import_module("exeunt._placement.remote.downlink")
         importlib.import_module("exeunt._placement.process.worker")
 

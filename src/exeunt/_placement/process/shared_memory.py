@@ -1,4 +1,7 @@
-"""The memory that a worker process shares with its host. It is read without the other's help."""
+"""Memory that a worker process shares with its host.
+
+Each can read it while the other is blocked, and the host can after the worker has died.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from exeunt._runtime import above_standard
 SIZE = 1 << 16
 _INTERRUPT_START, _BATCH_START = 64, 4096
 
-# The places in `counts`. The worker writes these:
+# Indexes into `counts`. The worker writes these:
 WRITTEN = 0  # how many bytes it had given to the socket before the batch
 LENGTH = 1  # of the batch
 WAITED = 2  # microseconds for which it has waited for the host, in all

@@ -1,10 +1,10 @@
-"""Frames over a socket, in batches.
+"""The transport of `OnProcess`: frames over a socket, in batches.
 
-A frame that follows a quiet spell is written at once, and those behind it go together. A worker
-keeps its batch in memory that it shares with its host, so a crash loses nothing that it has sent.
+The first frame after a pause is written at once, and those behind it go together. A worker keeps
+its batch in memory that it shares with its host, so a crash loses nothing that it has sent.
 
-No failure leaves half a frame. A write that is cut short, as by a signal handler that raises, is
-taken up where it stopped, and a handler that sends meanwhile only queues its frame. An end that
+No failure leaves half a frame. A write that is cut short, as by a signal handler that raises,
+resumes where it stopped, and a handler that sends meanwhile only queues its frame. An end that
 fails in reading cannot know where the next frame begins, so it breaks the channel off.
 """
 
@@ -55,7 +55,7 @@ def _encode(frames: list[Frame]) -> bytes:
 
 
 class Stream:
-    """What both ends do. They read on their hubs."""
+    """Reading and writing, as both ends do it. Each reads on its main node."""
 
     def __init__(
         self,
@@ -73,8 +73,8 @@ class Stream:
         self._chunk = memoryview(bytearray(_CHUNK))
         self._unread = bytearray()
         self._received = 0
-        self._quiet = True
-        self._writing = False
+        self._quiet = True  # the next frame is written at once, and not batched
+        self._writing = False  # keeps a signal handler or a finalizer from nesting a write
         self.closed = False
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self._readable)
@@ -103,7 +103,7 @@ class Stream:
         self._channel.main_node.hurry()
 
     def _read(self) -> bool:
-        """Returns whether there was anything."""
+        """Read and deliver what has arrived. Returns whether there was anything."""
         try:
             try:
                 count = self._socket.recv_into(self._chunk)
@@ -160,7 +160,7 @@ class Stream:
 
 
 class HostStream(Stream):
-    """It never waits: what the socket has no room for stays in the backlog."""
+    """The host's end. It never blocks: what the socket has no room for stays in the backlog."""
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class HostStream(Stream):
         return self._counts[WAITED] / 1e6
 
     def read_the_rest(self) -> None:
-        """The worker has ended. Take what it had written, and then what it had yet to write."""
+        """After the worker's end, deliver what is in the socket, and then its unwritten batch."""
         self._writing = True
         while not self.closed and self._read():
             pass
@@ -249,7 +249,10 @@ class HostStream(Stream):
 
 
 class WorkerStream(Stream):
-    """Any thread may send, and waits if the socket is full. That time is not held against it."""
+    """The worker's end. Any thread may send, and blocks while the socket is full.
+
+    That time does not count toward the worker's deadlines. `_lock` guards all writing.
+    """
 
     def __init__(
         self,
@@ -263,7 +266,7 @@ class WorkerStream(Stream):
         self._queue: deque[tuple[bytes, Progress]] = deque()
         self._batch_progress: Progress = []
         self._flush_wanted = False
-        self._controls = 0
+        self._controls = 0  # how many frames that are not messages have been read
         self._waiting = threading.Event()
         self._flusher: threading.Thread | None = None
 
@@ -277,13 +280,15 @@ class WorkerStream(Stream):
             self._drain()
 
     def excuse(self, seconds: float) -> None:
-        """This long has been spent waiting for the host."""
+        """Record time spent waiting for the host, which no deadline is to count."""
         self._counts[WAITED] += int(seconds * 1e6)
         self._channel.main_node.deadlines.excused += seconds
 
     def _readable(self) -> None:
-        """A signal may lie behind messages that the socket had no room for. Read up to it before
-        the next turn, so that it waits for their bytes to cross, but not for their handlers.
+        """Read, and go on up to the last control frame that the host has queued.
+
+        A signal may lie behind messages that the socket had no room for. This way it waits for
+        their bytes to cross, but not for their handlers.
         """
         self._read()
         if self._controls < (controls := self._counts[CONTROLS]):
@@ -327,7 +332,8 @@ class WorkerStream(Stream):
     def _place(self, data: bytes, progress: Progress) -> None:
         """Move the head of the queue to the batch or to the socket.
 
-        Python runs signal handlers only at calls and loops, so each ending here is all or nothing.
+        Python runs signal handlers only at calls and loops. Each branch ends without either, so its
+        counts and the removal from the queue happen together or not at all.
         """
         counts, batch, size = self._counts, self._shared.batch, len(data)
         end = counts[LENGTH] + size
@@ -367,7 +373,7 @@ class WorkerStream(Stream):
         return bool(poll.poll(_POLL_MILLISECONDS))
 
     def _wake_flusher(self) -> None:
-        """A handler may keep the loop for long, and what it has sent must not wait for that."""
+        """Have a thread flush the batch shortly, since a handler may keep the loop for long."""
         self._waiting.set()
         if self._flusher is None:
             self._flusher = threading.Thread(
@@ -375,7 +381,7 @@ class WorkerStream(Stream):
             )
             try:
                 self._flusher.start()
-            except RuntimeError:  # there is no thread to be had, so there can be no batch
+            except RuntimeError:  # no thread can be started, so do without batching
                 self._flusher = None
                 self._waiting.clear()
                 self.flush()

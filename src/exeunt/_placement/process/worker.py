@@ -39,7 +39,7 @@ _EOF_GRACE = 1.0
 
 
 class WorkerProcess(HostStream):
-    """The starting end of the socket pair, and the process at the other."""
+    """Starts a worker under a guardian, and is the host's transport to it."""
 
     kill_timeout = 5.0
 
@@ -110,6 +110,7 @@ class WorkerProcess(HostStream):
 
 
 def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None = None) -> None:
+    """The worker's entry point. After `limit`, the arguments are inherited file descriptors."""
     for descriptor in (frames, reports, memory):
         os.set_inheritable(descriptor, False)
     shared_memory = SharedMemory(memory)

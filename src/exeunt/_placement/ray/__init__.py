@@ -1,5 +1,5 @@
-"""A node in a Ray actor.
+"""`OnRay`: a worker in a Ray actor.
 
-Ray has calls, not streams. So the starting end keeps one call waiting at the node: its argument
-carries frames down, and its result carries frames up.
+Ray has calls, not streams. So the host keeps one call waiting at the worker, as a long poll: its
+argument carries frames down, and its result carries frames up.
 """

@@ -20,7 +20,8 @@ from exeunt._placement.ray.reliable import WINDOW, Packet, ReliableStream
 from exeunt._placement.remote.uplink import RELEASE_GRACE, Uplink, serve
 
 HEARTBEAT = 1.0
-# With the releases, this ends before Ray, by default after 15 s, declares a machine dead.
+# A worker that hears nothing for this long exits. With its releases, it is gone before Ray declares
+# its machine dead, which by default takes 15 s.
 LONGEST_SILENCE = 8.0
 
 _POLL_INTERVAL = 0.002
@@ -28,7 +29,7 @@ _MOST_POLLS = 20
 
 
 class RayNode:
-    """The node has a thread of its own, so that calls are taken while a handler blocks."""
+    """The Ray actor. Its node has a separate thread, so calls are served while a handler blocks."""
 
     def __init__(self, limit: int) -> None:
         self._outbox = _Outbox()
@@ -50,14 +51,14 @@ class RayNode:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def exchange(self, number: int, again: bool, packet: Packet) -> tuple[Packet, int, float]:
-        """Also returns how many bytes the node has taken, and how long it has waited, in all."""
+        """Trade packets. Also returns the node's total bytes taken and seconds spent waiting."""
         self._last_call_at = monotonic()
         return *self._outbox.exchange(
             number, again, packet
         ), self._uplink.main_node.deadlines.excused
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
-        """Signals reach only the main thread, which is Ray's. This reaches Python code on any."""
+        """Set an asynchronous exception, since a signal would reach only Ray's main thread."""
         thread = self._uplink.main_node.thread
         for _ in range(_MOST_POLLS):
             frame = sys._current_frames().get(thread)
@@ -77,7 +78,7 @@ class RayNode:
 
 
 class _Outbox:
-    """The node's transport. The latest call waits here until there is something to take back."""
+    """The worker's transport. The host's latest call waits here until there is news to return."""
 
     uplink: Uplink
 
@@ -86,11 +87,13 @@ class _Outbox:
         self._changed = threading.Condition(threading.RLock())
         self._latest = -1
         self._unsent_bytes = self._taken = self._reported = 0
-        self._awaited = 0  # only a new call can acknowledge, so none waits while this is ahead
+        # Batches that a flush is waiting on. Only a new call can acknowledge them, so until then
+        # each call returns at once.
+        self._awaited = 0
         self._closed = False
 
     def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
-        # The call needs the interpreter to leave, so whatever is sent meanwhile joins the batch.
+        # The waiting call needs the GIL to return, so whatever is sent until then joins its batch.
         with self._changed:
             self._stream.unsent.append(frame)
             self._unsent_bytes += estimate_size(frame)
@@ -153,7 +156,7 @@ class _Outbox:
 
 
 def await_end(pid: int) -> None:
-    """A Ray task, for the machine of a node that Ray has given up. Returns when it has ended."""
+    """Return once process `pid` has ended. It runs as a Ray task on a lost worker's machine."""
     with suppress(OSError):
         while _is_running(pid):
             time.sleep(_POLL_INTERVAL)

@@ -20,7 +20,7 @@ from exeunt._runtime import Cell, ChildRecord, Node, Packer, Placement, Spec
 
 _ACTOR_CLASS = ray.remote(RayNode)
 
-# Each new call sends the one before it back, so two threads are at work and the rest are slack.
+# Each new call makes the one before it return, so two threads are in use and the others are spare.
 _FIXED = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 4}
 _REFUSED = {
     "max_restarts": "Put the actor under a Supervisor, which does the restarting",

@@ -1,4 +1,4 @@
-"""A first-in, first-out stream, out of calls that may be reordered or lost."""
+"""A reliable, ordered stream of frames, over calls that may be reordered or lost."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ WINDOW = 4 * 2**20
 
 
 class ReliableStream:
-    """One end. It numbers each batch of frames, and keeps it until the other end has had it."""
+    """One end. It numbers each batch of frames, and keeps it until it is acknowledged.
+
+    It does no I/O and takes no lock: its owner carries the packets, and guards it.
+    """
 
     def __init__(self) -> None:
         self.unsent: list[Any] = []
@@ -26,7 +29,7 @@ class ReliableStream:
         self._early: dict[int, bytes] = {}
 
     def write(self, *, again: bool = False) -> Packet:
-        """The unsent frames, and with `again` all that have not been acknowledged."""
+        """A packet of the unsent frames, and with `again` of all that are unacknowledged."""
         batches = []
         if self.unsent:
             batches.append(pickle.dumps(self.unsent, 5))
@@ -40,7 +43,7 @@ class ReliableStream:
         return self._received, self.sent - len(batches), batches
 
     def read(self, packet: Packet) -> list[Any]:
-        """The frames that are now next in order. None is ever returned twice."""
+        """Take in a packet, and return the frames that are now next in order, each only once."""
         received, first, batches = packet
         while self.acknowledged < received:
             self.acknowledged += 1

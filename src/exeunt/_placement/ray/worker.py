@@ -1,4 +1,4 @@
-"""The starting end of the channel to a Ray actor."""
+"""The host's transport to a worker in a Ray actor."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from exeunt._rules.reasons import NO_CONNECTION
 from exeunt._runtime import Message
 from exeunt._text import printable
 
-# An answer is often followed by another request, whose call then saves one that would only wait.
+# Seconds before polling again after a reply. A request often follows, whose call is a poll too.
 _LINGER = 0.002
 _BATCH = WINDOW // 4
 
@@ -32,7 +32,12 @@ _AWAIT_END = ray.remote(await_end)
 
 
 class RayWorker:
-    """Results come on a thread of Ray's, and a thread of ours calls while the hub is too busy."""
+    """Starts the Ray actor, exchanges packets with it, and finds out when it has ended.
+
+    Three threads use it. The main node sends and receives frames, a thread of Ray's delivers the
+    results of calls, and the heartbeat thread calls when the main node is too busy to. `_lock`
+    guards changes to the stream and to the counts of calls.
+    """
 
     kill_timeout = 60.0  # well past the time in which Ray declares a silent machine dead
 
@@ -46,13 +51,13 @@ class RayWorker:
         self._interrupting: Future[Any] | None = None
         self._waited = 0.0
         self._queued = 0  # bytes, since the last flush
-        self._taken = 0  # how many bytes the node's own thread has had
-        self._loss_text = ""  # what has become of it
+        self._taken = 0  # bytes that have reached the worker's main node
+        self._loss_text = ""  # how it was lost, for its actors' causes
         self._lock = threading.RLock()
         self._stream = ReliableStream()
         self._calls = self._waiting = 0
         self._unreachable = self._flush_posted = self._lingering = self._dismissed = False
-        self._location: tuple[str, int] | None = None
+        self._location: tuple[str, int] | None = None  # Ray's id of its machine, and its pid
         self._over = threading.Event()
         self._actor = actor_class.options(**options).remote(channel.limit)
         self._heartbeat_thread = threading.Thread(
@@ -68,7 +73,7 @@ class RayWorker:
         self._queued += estimate_size(frame)
         if self._is_full():
             self._backlog.trim()
-        elif self._queued >= _BATCH:  # or a burst that never yields would be kept whole
+        elif self._queued >= _BATCH:  # or a sender that never yields would queue it all
             self.flush()
         elif not self._flush_posted:
             self._flush_posted = True
@@ -92,7 +97,7 @@ class RayWorker:
             self._interrupting = self._actor.interrupt.remote(key, killed_for).future()
 
     def _is_full(self) -> bool:
-        """Messages also wait until a blocked node has taken those before them. Signals do not."""
+        """Whether to stop sending. Messages, unlike signals, also wait while the node is behind."""
         stream, backlog = self._stream, self._backlog
         if stream.unsent or stream.unacknowledged_bytes >= WINDOW:
             return True
@@ -105,7 +110,7 @@ class RayWorker:
         self.kill()
 
     def kill(self) -> None:
-        # Any call would connect anew, to a cluster of its own making.
+        # After `ray.shutdown()`, any call to Ray would start a new cluster.
         if ray.is_initialized():
             ray.kill(self._actor)
 
@@ -193,7 +198,7 @@ class RayWorker:
                 self._main_node.post(self._channel.end_worker)
 
     def _has_ended(self) -> bool:
-        """Whether the node's process is known to be gone. It blocks, so it is for our own thread.
+        """Whether the node's process is known to be gone. It blocks the heartbeat thread.
 
         Ray calls an actor dead as soon as it is told to kill it, even on a machine that it cannot
         reach. A task that is bound to that machine returns only when the process has ended. If that

@@ -1,4 +1,4 @@
-"""The frames for a worker that its transport has no room for yet.
+"""The queue of frames for a worker that its transport has no room for yet.
 
 Frames leave in order, since a signal must not pass a message that was sent before it (S7). But a
 stop or a kill goes to the front, and the messages that it is going to drop are never sent: they are
@@ -18,20 +18,25 @@ _SMALLEST_TRIM = 16
 
 
 class Backlog:
-    """Used on the hub. `take_back` must not send on the same channel before it returns."""
+    """One worker's unsent frames. Used on the main node.
+
+    Args:
+        take_back: Called for each message that will not be sent. It must not send on the same
+            channel before it returns.
+    """
 
     def __init__(self, take_back: Callable[[Frame, Proxy, Message, Why], object]) -> None:
         self.entries: deque[tuple[Frame, Proxy | None, Message | None]] = deque()
         self.controls = 0  # how many frames that are not messages have ever been added
         self.controls_taken = 0
         self._take_back = take_back
-        # Since it was last empty: for whom it has had any signal, and for whom a stop or a kill.
+        # Since the queue was last empty: the targets of any operation, and of a stop or a kill.
         self._signalled: set[Proxy] = set()
         self._ending: set[Proxy] = set()
         self._trim_at = _SMALLEST_TRIM
 
     def add(self, frame: Frame, proxy: Proxy | None, message: Message | None) -> None:
-        """With a proxy, the frame is that message for it, or else an operation on it."""
+        """Queue a frame: a `message`, an operation on `proxy`, or with neither, any other kind."""
         if message is not None:
             self.entries.append((frame, proxy, message))
             return
@@ -40,7 +45,7 @@ class Backlog:
         (self.entries.appendleft if first else self.entries.append)((frame, None, None))
 
     def _note_operation(self, proxy: Proxy, name: str) -> bool:
-        """Returns whether it may go first.
+        """Record an operation, and return whether it may go to the front of the queue.
 
         A stop must follow the signals before it, and the messages that children will drain.
         """
@@ -95,7 +100,7 @@ class Backlog:
         self._trim_at = max(_SMALLEST_TRIM, 2 * len(entries))
 
     def clear(self) -> None:
-        """The worker is gone. What never left is known not to have run."""
+        """Take back every message, since the worker is gone. These are known not to have run."""
         self._signalled.clear()
         self._ending.clear()
         while self.entries:

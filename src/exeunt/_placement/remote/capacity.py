@@ -1,4 +1,4 @@
-"""What one process knows of a bounded mailbox in another."""
+"""A sender's estimate of how full a bounded mailbox in another process is."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 
 class RemoteCapacity(Limit):
-    """Counts this process's messages that have yet to begin, so that `tell` can say no at once.
+    """Counts this process's messages that have yet to begin, so that `tell` can refuse at once.
 
-    A fence goes ahead of each. When that is answered, the message is leaving the mailbox.
+    That costs a round trip for each. A *fence*, a request that runs no code, is sent ahead of the
+    message, and its answer shows that the message is leaving the mailbox.
     """
 
     __slots__ = ("_waiting",)

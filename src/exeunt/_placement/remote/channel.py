@@ -1,10 +1,10 @@
-"""What two neighbouring processes say to each other.
+"""The protocol between two neighbouring processes, as far as both ends share it.
 
 Processes form a tree. A proxy always lies on the path to its actor, and an operation on it is
-passed on hop by hop. Each hop is first in, first out, so no news overtakes its cause.
+passed on hop by hop. Each hop is first in, first out, so no effect overtakes its cause.
 
-A frame is a tuple of plain data that begins with the name of the `on_` method that takes it. When
-a ref first crosses a channel, the sender begins to report that actor's life over it.
+A frame is a tuple of plain data that begins with the name of the `on_` method that handles it. When
+a ref first crosses a channel, the sender begins to report that actor's state over it.
 """
 
 from __future__ import annotations
@@ -54,32 +54,35 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
         *(spawning.grant, spawning.refuse),
     )
 }
-# These only inform. If any other frame is lost, the two ends no longer agree.
+# The channel survives the loss of these frames. After any other, the two ends would disagree.
 _DISPENSABLE = ("dead_letter", "event", "log", "surveyed", "telemetry")
 _DROPPED = object()
 
 
 class Transport(Protocol):
-    """Carries frames in order, and hands those that arrive to `Channel.receive` on the hub."""
+    """Carries frames in order, and hands arrivals to `Channel.receive` on the main node."""
 
     def send(
         self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
     ) -> None:
-        """Queue a frame for the next batch. The rest is for a `Backlog`, if it keeps one."""
+        """Queue a frame for the next batch. `proxy` and `message` are for `Backlog.add`."""
 
     def flush(self, *, wait: bool = False) -> None:
         """Send the batch now. With `wait`, return only once it is out of this process."""
 
 
 class IncomingRequest(Request):
-    """A request that came over a channel. If it goes on over another, its answer stays packed."""
+    """A request that came over a channel. If it is relayed, its answer is never unpickled here."""
 
     __slots__ = ("addressee",)
 
-    addressee: object
+    addressee: object  # the target that its frame named; `target` changes if it is forwarded
 
     def was_dropped(self, outcome: object) -> bool:
-        """Whether it failed unbegun at its addressee's death, of which the other end knows all."""
+        """Whether it failed only because its addressee died before it began.
+
+        The other end hears of that death, so it can make the error itself.
+        """
         cell = self.target
         if self.stage != QUEUED or cell is not self.addressee or not isinstance(cell, Cell):
             return False
@@ -88,6 +91,8 @@ class IncomingRequest(Request):
 
 
 class PackedOutcome:
+    """A request's pickled result, or with `failed` its pickled error."""
+
     __slots__ = ("failed", "packed")
 
     def __init__(self, packed: Packed, failed: bool) -> None:
@@ -96,18 +101,22 @@ class PackedOutcome:
 
 
 class Channel:
-    """One end. It is used on the hub, except where noted."""
+    """One end of the connection between two processes. `Downlink` and `Uplink` complete it.
+
+    Only the main node's thread changes it, and methods run there unless they say otherwise.
+    """
 
     def __init__(self, main_node: Node, limit: int) -> None:
         self.main_node = main_node
         self.limit = limit
         self.packer = partial(codec.pack_message, limit)
         self.transport: Transport
-        self.closed = self.broken = False
-        self.proxies: dict[Key, Proxy] = {}  # for the actors that lie this way
-        self.exported: dict[Cell, None] = {}  # the cells whose lives are reported this way
-        self.asked: dict[int, Request] = {}
-        self.serving: dict[int, IncomingRequest] = {}
+        self.closed = False  # nothing more is sent or handled
+        self.broken = False  # a frame was lost, so no later one is handled
+        self.proxies: dict[Key, Proxy] = {}  # for the actors beyond the other end
+        self.exported: dict[Cell, None] = {}  # the cells whose state is reported to it
+        self.asked: dict[int, Request] = {}  # sent and unanswered, by our serial number
+        self.serving: dict[int, IncomingRequest] = {}  # received and unanswered, by theirs
         self._serial = itertools.count(1)
         self._frame_handlers = {
             name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"
@@ -138,16 +147,19 @@ class Channel:
         raise NotImplementedError
 
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
-        """A kill has been sent."""
+        """Hook: a kill has been sent to that actor."""
 
     def has_died(self, proxy: Proxy) -> None:
-        """Its proxy has reached the death point."""
+        """Hook: the proxy has reached its death point."""
 
     def expect_settling(self, proxy: Proxy) -> None:
-        """It has been told to end."""
+        """Hook: that actor has been told to end."""
 
     def has_settled(self, proxy: Proxy) -> bool:
-        """The real actor has settled. Returns whether its proxy may, before the channel closes."""
+        """Hook: the real actor has settled.
+
+        Returns whether its proxy may settle now. If not, it settles when the process is gone.
+        """
         self.forget(proxy)
         return True
 
@@ -155,7 +167,7 @@ class Channel:
         if self.proxies.pop(proxy.key, None):
             self.main_node.known.pop(proxy.key, None)
 
-    # Refs, and the lives of their actors.
+    # Refs, and the states of their actors.
 
     def to_wire(self, packed: Packed) -> tuple[bytes, list[Frame]]:
         return packed.data, [self.export_cell(cell) for cell in packed.cells]
@@ -164,7 +176,7 @@ class Channel:
         return Packed(wire[0], [self.import_cell(*cell_info) for cell_info in wire[1]])
 
     def export_cell(self, cell: Cell) -> Frame:
-        """All that the other end needs, to find `cell` or to make a proxy for it."""
+        """Describe `cell` for the other end's `import_cell`, and begin to report its state."""
         theirs = isinstance(cell, Proxy) and cell.channel is self
         if not theirs and cell not in self.exported and cell.life.phase is not SETTLED:
             self.follow(cell)
@@ -173,6 +185,7 @@ class Channel:
         return tuple(Identity.of(cell)), theirs, self._encode_state(_state_of(cell, brief=True))
 
     def import_cell(self, identity: Frame, ours: bool, state: Frame) -> Cell:
+        """Find the cell that the other end has described, or make a proxy for it."""
         key = identity[:2]
         if known := self.main_node.known.get(key):
             return known
@@ -196,7 +209,7 @@ class Channel:
             self.main_node.known.pop(cell.key, None)
 
     def _report(self, cell: Cell) -> None:
-        """On the cell's own thread."""
+        """Send the cell's new state. Called on the cell's own thread."""
         self.main_node.call(self._send_state, cell, _state_of(cell))
 
     def _send_state(self, cell: Cell, state: Frame) -> None:
@@ -228,7 +241,7 @@ class Channel:
                 arg.ref if isinstance(arg, Cell) else codec.portable_reason(arg) for arg in args
             )
         if operation in (signals.stop, signals.kill) and not self.closed:
-            self.transport.flush()  # what has room goes first, as an idle pool would begin it
+            self.transport.flush()  # messages that fit go first: an idle pool would begin them
         if not self.closed:
             frame = ("operation", proxy.key, operation.__name__, self.to_wire(codec.pack(args)))
             self.transport.send(frame, proxy)
@@ -250,7 +263,7 @@ class Channel:
         elif operation is signals.kill:
             signals.send_kill(cell, *args)
         else:
-            # The proxy of the peer takes the peer's end, and so makes the notice at its death.
+            # The peer's proxy holds the peer's end of the link, and makes the notice when it dies.
             if operation is links.accept_link:
                 args[0].need_edges().link(cell)
             elif operation is links.accept_unlink:
@@ -258,7 +271,7 @@ class Channel:
             cell.do(operation, *args)
 
     def on_passed_on(self, key: Key) -> None:
-        """The other end has passed a kill on, so a later hop keeps its deadline."""
+        """The other end has relayed a kill, so a later hop now enforces its deadline."""
 
     # Messages.
 
@@ -310,7 +323,7 @@ class Channel:
                 delivery.fail(request, NO_PROC, Cause("it had already ended"))
 
     def _answered(self, serial: int, request: IncomingRequest) -> None:
-        """On the thread that answered, so that the result is packed before anything changes it."""
+        """Pack the outcome at once, on the thread that answered, before anything can mutate it."""
         outcome = request._outcome[0]
         if not (codec.is_plain(outcome) or type(outcome) is PackedOutcome):
             outcome = (
@@ -346,7 +359,7 @@ class Channel:
             self.transport.send(("reply", serial, None, body, outcome.failed))
         else:
             self.transport.send(("reply", serial, outcome, None, False))
-        # A run of the same message is answered in batches. Any other turn may be long.
+        # Batch the replies only while the same handler is next, since another might take long.
         cell: Any = request.target
         is_here = cell.node is self.main_node and isinstance(cell, Cell)
         following = cell.next_message() if is_here else None
@@ -393,7 +406,7 @@ class Channel:
             request._give_up()
 
     def close(self, *, clean: bool = False) -> None:
-        """Nothing more will be sent or heard. After a `clean` end, what was asked still runs."""
+        """Stop sending and receiving. After a `clean` end, incoming requests still run."""
         self.closed = True
         for serial, request in list(self.serving.items()):
             if not clean or request.stage == DEFERRED:
@@ -404,7 +417,7 @@ class Channel:
 
 
 def _state_of(cell: Cell, *, brief: bool = False) -> Frame:
-    """A `brief` one has no refs in it, so that introductions cannot lead round in a circle."""
+    """A cell's state, for `on_state`. A `brief` one has no refs, so exports cannot recurse."""
     phase, has_started, outcome = cell.life.phase, cell.start is None, outcome_of(cell)
     packed = outcome and codec.pack((codec.portable_reason(outcome.reason), *outcome[1:]))
     if outcome and packed and packed.cells and brief:

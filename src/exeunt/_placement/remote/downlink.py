@@ -1,4 +1,4 @@
-"""The channel to a worker process, at the end that started it."""
+"""The host's end of the channel to a worker."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Worker(Transport, Watched, Protocol):
 
 
 class RootProxy(Proxy):
-    """The proxy of the actor that a process is started for."""
+    """The proxy of the actor that a worker is started for. Its start launches the worker."""
 
     __slots__ = ()
 
@@ -86,7 +86,7 @@ class RootProxy(Proxy):
         self._catch_up()
 
     def _catch_up(self) -> None:
-        """Now that it has a process, or never will, take what has come meanwhile."""
+        """Make the calls that were put off, now that it has a process or never will."""
         early, self._early = self._early, None
         for action in early or ():
             action()
@@ -110,7 +110,13 @@ class RootProxy(Proxy):
 
 
 class Downlink(Channel):
-    """Keeps a proxy of every actor in the worker, so that each is accounted for if it is lost."""
+    """Runs one worker, from its launch until its process is gone.
+
+    It keeps a proxy of every actor in the worker, so that each gets its exit if the worker is lost.
+
+    Args:
+        start: Starts the process, and returns the transport to it.
+    """
 
     def __init__(self, main_node: Node, limit: int, start: Callable[[Downlink], Worker]) -> None:
         super().__init__(main_node, limit)
@@ -120,14 +126,14 @@ class Downlink(Channel):
         self._worker: Worker | None = None
         self._watchdog: ProcessWatchdog | None = None
         self._heartbeat: Heartbeat | None = None
-        self._actors: dict[Proxy, None] = {}
-        self._buffers: dict[str, RestartBuffer] = {}
+        self._actors: dict[Proxy, None] = {}  # those in the worker that have not settled
+        self._buffers: dict[str, RestartBuffer] = {}  # kept for the worker's names
         self._sweep_buffers_at = _SMALLEST_SWEEP
         self._ending: tuple[ExitReason, Cause] | None = None  # if this end has decided it
         self._exit_alarm: alarms.Alarm | None = None
-        self._overdue: Deadline | None = None
+        self._overdue: Deadline | None = None  # set once the process has been killed
         self._dismiss_by = 0.0
-        self._has_read_all = False  # the worker has, since its last actor settled
+        self._has_read_all = False  # the worker has echoed the `sync` after its last actor
         self.survey: dict[Key, Any] = {}
         self.surveyed_at = 0.0
 
@@ -173,7 +179,7 @@ class Downlink(Channel):
         self.send("boot", root.key, parent, self.to_wire(payload))
 
     def gone(self, reason: ExitReason, what: str) -> None:
-        """The process and its descendants are no more. `what` says what became of it."""
+        """The process and its descendants have ended. `what` says how, for the actors' causes."""
         if self._overdue is not None:
             self._overdue.cancel()
         self._close(*self._ending or (reason, Cause("{}", what)))
@@ -202,7 +208,7 @@ class Downlink(Channel):
         if self._watchdog is not None:
             self._watchdog.cancel_kill_deadline(proxy)
         if self.backlog.entries:
-            self.send("hurry")  # its callers there must not wait for other actors' turns
+            self.send("hurry")  # so that its callers there do not wait behind other turns
 
     def expect_settling(self, proxy: Proxy) -> None:
         if self._heartbeat is not None and not self.closed:
@@ -228,7 +234,7 @@ class Downlink(Channel):
         )
 
     def on_state(self, key: Key, state: Frame) -> None:
-        # What is stuck in a worker is about to be ended with it.
+        # Hide `stuck`: a worker with a stuck actor is about to be killed, which ends that actor.
         super().on_state(key, (*state[:3], False))
 
     def on_born(self, cell_info: Frame, parent: Key | None) -> None:
@@ -245,6 +251,7 @@ class Downlink(Channel):
             self.main_node.root.adopt(proxy)
 
     def on_buffer(self, key: Key) -> None:
+        """An actor in the worker may be restarted, so buffer the messages for its name."""
         if proxy := self.proxies.get(key):
             if len(self._buffers) >= self._sweep_buffers_at:
                 current = self.main_node.names.buffers
@@ -344,8 +351,10 @@ class Downlink(Channel):
         self.send("reply", serial, None, self.to_wire(outcome.packed), outcome.failed)
 
     def _dismiss(self) -> None:
-        """No actor is left. But the worker must still account for the messages that were on their
-        way, and an answer that an actor has forwarded must still come this way.
+        """Let the worker exit, now that no actor is left in it.
+
+        This first waits, for up to the grace, until the worker has accounted for the messages that
+        were on their way, and has sent any answers to requests that its actors had forwarded.
         """
         main_node = self.main_node
         alarms.cancel(self._exit_alarm)
@@ -356,7 +365,7 @@ class Downlink(Channel):
             self._worker.dismiss()
 
     def _want_dead_letters(self) -> None:
-        """Safe on any thread."""
+        """Tell the worker that dead letters now have a subscriber. Safe on any thread."""
         self.main_node.call(self.send, "subscribed")
 
     def _take_back(self, frame: Frame, proxy: Proxy, message: Message, why: delivery.Why) -> None:
@@ -444,4 +453,5 @@ def place(
     limit: int,
     start: Callable[[Downlink], Worker],
 ) -> Cell:
+    """The cell for a spec that is to run in a new worker, which `start` will start."""
     return RootProxy(Downlink(main_node, limit, start), spec, parent, record)

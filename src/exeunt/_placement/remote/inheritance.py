@@ -1,5 +1,6 @@
-"""What a worker takes over from its host: all that `multiprocessing`'s spawn passes on, and the
-levels of the loggers.
+"""The settings that a worker copies from its host.
+
+They are all that `multiprocessing`'s spawn passes on, and the levels of the loggers.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 
 def gather() -> dict[str, Any]:
-    """In the host."""
+    """Collect the settings, in the host."""
     loggers = list(logging.root.manager.loggerDict.items())
     levels = {name: lg.level for name, lg in loggers if isinstance(lg, logging.Logger) and lg.level}
     return {
@@ -25,7 +26,7 @@ def gather() -> dict[str, Any]:
 
 
 def take_over(inherited: dict[str, Any], *, own_path_first: bool) -> None:
-    """In the worker."""
+    """Apply what `gather` collected, in the worker."""
     path = inherited["path"]
     sys.path[:] = dict.fromkeys(sys.path + path if own_path_first else path + sys.path)
     sys.argv[:] = inherited["argv"]
@@ -37,7 +38,7 @@ def take_over(inherited: dict[str, Any], *, own_path_first: bool) -> None:
 
 
 def search_path() -> list[str]:
-    """With no relative entry, since an actor may change its folder."""
+    """`sys.path` with every entry absolute, since an actor may change the working directory."""
     try:
         here = os.getcwd()
     except OSError:  # the folder has been deleted
@@ -46,9 +47,10 @@ def search_path() -> list[str]:
 
 
 def tracker_descriptor() -> int | None:
-    """That of the process which removes shared memory at the program's end, if there is one.
+    """The pipe to `multiprocessing`'s resource tracker, if that is running.
 
-    A worker that started its own would have the host's memory removed at the worker's end.
+    The tracker removes shared memory at the program's end. A worker that started its own would have
+    the host's memory removed at the worker's end.
     """
     module = sys.modules.get("multiprocessing.resource_tracker")
     descriptor: int | None = module._resource_tracker._fd if module else None

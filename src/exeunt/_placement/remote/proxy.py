@@ -83,6 +83,11 @@ class Outcome(NamedTuple):
 
 
 class Proxy(Cell):
+    """The local cell of a remote actor. It sends messages and operations on over `channel`.
+
+    It belongs to the main node, and only that thread changes it.
+    """
+
     __slots__ = (
         "_early",
         "_interface",
@@ -109,10 +114,12 @@ class Proxy(Cell):
         self._interface = interface or self.interface_of(spec)
         super().__init__(channel.main_node, spec, parent, record)
         self.channel = channel
+        # The actor's own process logs its exit. `announces` is set for an actor in a worker of
+        # ours, whose `ActorStarted` and `ActorExited` come from this proxy.
         self.logs = self.announces = False
-        self._patience: float | None = None  # if its class does not tell
+        self._patience: float | None = None  # from `Identity`, since the class is a stand-in
         self.packer = channel.packer
-        self._early: list[Callable[[], object]] | None = None  # while there is no process yet
+        self._early: list[Callable[[], object]] | None = None  # calls put off until the launch
         self._unsent: list[Message] | None = None  # taken back, to be dropped at the death point
         refuses = self.settings.overflow == "refuse" and self.settings.mailbox
         self.capacity = RemoteCapacity(refuses) if refuses else None
@@ -179,7 +186,7 @@ class Proxy(Cell):
         return True
 
     def take_back(self, message: Message, why: delivery.Why) -> None:
-        """A message will not be sent after all. This runs no callback before it returns."""
+        """Drop a message that will not be sent after all. No callback runs before this returns."""
         if self.dead or why == "full":
             self.node.post(self._drop, message, why)
         elif self._unsent is None:
@@ -258,7 +265,7 @@ class Proxy(Cell):
             operation(self, *args)
 
     def follow(self, phase: int, has_started: bool, outcome: Outcome | None, stuck: bool) -> None:
-        """Catch up with the real actor. A report that is out of date changes nothing."""
+        """Apply a report of the real actor's state. One that is out of date changes nothing."""
         if has_started and self.start is not None and not self.dead:
             turns.started(self)
         if outcome is None:
@@ -281,7 +288,7 @@ class Proxy(Cell):
         exits.proceed(self)
 
     def end(self, reason: ExitReason, cause: Cause | None) -> None:
-        """The death point."""
+        """Pass the death point, unless it has already."""
         if not self.dead:
             self.cause = cause
             self.set_life(lifecycle.follow_death(self.life, reason))
@@ -289,12 +296,12 @@ class Proxy(Cell):
             self.channel.has_died(self)
 
     def leave_stuck(self, what: str) -> None:
-        """The channel has closed, but the process may still be there. `detach` ends that."""
+        """Report it as stuck until `detach`: the channel has closed, but the process may live."""
         self.logs = self.announces and self.life.phase is RELEASING
         self.need_cleanup().report_stuck(self.channel, "its process", what)
 
     def detach(self) -> None:
-        """The channel has closed, so nothing more will be heard, and nothing is left over there."""
+        """Let it settle without further reports: the channel has closed and the process is gone."""
         if self.life.phase is RELEASING:
             self.logs = self.announces
         if self.cleanup is not None:
@@ -317,6 +324,6 @@ def _elsewhere(*args: object, **kwargs: object) -> None:
 def _stand_in_table(
     name: str, handlers: tuple[str, ...], ask_timeout: float | None
 ) -> HandlerTable:
-    """A class that takes the same messages as one that may not even be importable here."""
+    """The handlers of a stand-in class, since the real one may not be importable here."""
     members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, _elsewhere)}
     return HandlerTable.of(type(name, (), members))

@@ -1,4 +1,4 @@
-"""A worker process's side of its channel, and the part of the system that lives there."""
+"""The worker's end of the channel, and the worker's view of the system and its names."""
 
 from __future__ import annotations
 
@@ -61,16 +61,20 @@ class HostTransport(Transport, Protocol):
     """A transport to the host. Any thread may send on it, and waits while it is full."""
 
     def excuse(self, seconds: float) -> None:
-        """This long has been spent waiting for the host, so no deadline is to count it."""
+        """Record time spent waiting for the host, which no deadline is to count."""
 
 
 class Uplink(Channel):
-    """It is also the hub's warden, and the ward of the actor that the process was started for."""
+    """Makes a worker's main node, and carries out the frames that the host sends.
 
-    trusts_host_path = True  # more than this interpreter's own
+    It is also that node's `Watchdog`, which passes each deadline to the host, and the `ChildRecord`
+    of the actor that the process was started for.
+    """
+
+    trusts_host_path = True  # the host's `sys.path` goes before this interpreter's own
     transport: HostTransport
     restarts = 0
-    wanted = False  # the other end holds messages for that actor
+    wanted = False  # as a `ChildRecord`: the host keeps that actor's restart buffer
 
     def __init__(self, limit: int, connect: Callable[[Uplink], HostTransport]) -> None:
         system = _System(self)
@@ -83,19 +87,19 @@ class Uplink(Channel):
         self._root: Key | None = None
         self.tops: list[Cell] = []
         self._leases: dict[Cell, tuple[float, Cause]] = {}  # each with when to interrupt
-        self._spared_until = 0.0
+        self._spared_until = 0.0  # no further interrupt is raised before this time
         self.log_relay = _LogRelay(self)
         self.transport = connect(self)
 
     def end(self, why: str) -> None:
-        """The other end has gone, or has no more use for this process."""
+        """Close the channel and kill every actor: the host has gone, or has dismissed us."""
         self.close()
         for cell, _ in walk(self.main_node.cells_at_top()):
             signals.send_kill(cell, Cause("{}", why))
         self.finished.set()
 
     async def live(self) -> None:
-        """Return once it has ended, and its actors have had a moment for their releases."""
+        """Wait for `end`, and then for up to `RELEASE_GRACE` for the actors' releases."""
         await self.finished.wait()
         with suppress(Exception):
             async with asyncio.timeout(RELEASE_GRACE):
@@ -166,7 +170,7 @@ class Uplink(Channel):
             self.main_node.inspector.ask(patience, chosen)
 
     def _send_survey(self, survey: Mapping[Key, tuple[Any, ...]]) -> None:
-        """On the lookout's thread, since the hub may be blocked."""
+        """Runs on the loop watchdog's thread, since the main node may be blocked."""
         if not self.closed:
             self.transport.send(("surveyed", {key: tuple(row) for key, row in survey.items()}))
             self.transport.flush()
@@ -176,9 +180,10 @@ class Uplink(Channel):
         self._flush()
 
     def on_hurry(self) -> None:
-        """It has done its work by being read."""
+        """Do nothing. The frame only makes the worker read the frames before it at once."""
 
     def on_sync(self) -> None:
+        """Echo the frame, which shows the host that all before it have been handled."""
         self.send("sync")
         self._flush()
 
@@ -187,7 +192,7 @@ class Uplink(Channel):
             self.transport.flush(wait=wait)
 
     def ask_system(self, method: str, *args: object) -> Reply[Any]:
-        """Safe on any thread."""
+        """Call a method of the host's `System`. Safe on any thread."""
         packed = codec.pack(args, f"The argument of {method}()", self.limit)
         request = Request(Route(self.main_node, "the system", None), method, None, False)
 
@@ -220,7 +225,10 @@ class Uplink(Channel):
         self.send("event", self.to_wire(codec.pack(portable)))
 
     def _send_cheaply(self, letter: DeadLetter) -> bool:
-        """An exit may drop a million messages, and its releases come after them."""
+        """Deal with a dead letter without packing it, if possible, and return whether it was.
+
+        An exit may drop a million messages, and its releases come after them.
+        """
         if not self.main_node.subscribers.wanted:
             return True
         cell = None if letter.ref is None else letter.ref._target
@@ -234,9 +242,10 @@ class Uplink(Channel):
     def interruption(
         self, key: Key, killed_for: str | None, frame: FrameType | None
     ) -> type[Interrupted] | None:
-        """What to raise on the hub's thread, which is at `frame`, if that actor's code blocks it.
+        """The error to raise on the main node's thread, which is at `frame`, or else `None`.
 
-        The host may be behind the times, so the lease is checked by this process's own clock.
+        There is one only if that actor's code blocks the thread, and it was killed or its lease is
+        over. The host's view may be out of date, so the lease is checked by this process's clock.
         """
         main_node = self.main_node
         cell, now = main_node.known.get(key), main_node.deadlines.now()
@@ -247,7 +256,7 @@ class Uplink(Channel):
             due, why = now, Cause("{}", killed_for)
         if now < due or not is_safe_at(frame) or main_node.blocker() not in (cell, None):
             return None
-        self._spared_until = now + cell.grace / _FIFTHS  # for an honest `finally` (X4)
+        self._spared_until = now + cell.grace / _FIFTHS  # lets a `finally` run (X4)
         main_node.interrupted = asyncio.current_task(main_node.loop)
         return type("Interrupted", (Interrupted,), {"why": why})
 
@@ -260,20 +269,20 @@ class Uplink(Channel):
     def adopted(self, cell: Cell) -> None:
         self.send("adopted", cell.key)
 
-    # As a Warden.
+    # As a Watchdog.
 
     def joined(self, cell: Cell) -> None:
         pass
 
     def lease(self, cell: Cell, timeout: float, why: Cause) -> None:
         self.send("lease", cell.key, timeout, str(why))
-        self._flush(wait=True)  # what runs next may never let go of the interpreter
+        self._flush(wait=True)  # the code that runs next may never release the GIL
         self._leases[cell] = self.main_node.deadlines.now() + (timeout or cell.grace / _FIFTHS), why
 
     def end_lease(self, cell: Cell) -> None:
         self._leases.pop(cell, None)
         self.send("end_lease", cell.key)
-        self._flush()  # and nor may another actor's code, which has no limit
+        self._flush()  # now, or another actor's long turn would make this lease expire
 
     def kill_sent(self, cell: Cell, why: Cause | None) -> None:
         self.send("killed", cell.key, str(why or "kill()"))
@@ -289,7 +298,7 @@ class Uplink(Channel):
     def lets_settle(self, cell: Cell) -> bool:
         return True
 
-    # As a Ward.
+    # As a ChildRecord.
 
     def keep(self, buffer: RestartBuffer) -> None:
         self.main_node.call(self._pass_up, buffer)
@@ -330,7 +339,7 @@ class _RemoteSpawnReply(SpawnReply):
 
 
 class _Subscribers(Subscribers):
-    """Sends each event up at once, so that it keeps its place among the reports of lives."""
+    """Sends each event to the host at once, so that it stays in order with state reports."""
 
     __slots__ = ("_uplink",)
 
@@ -372,7 +381,7 @@ class _Names(Names):
 
 
 class _Route(Route):
-    """An address whose messages go up to the registry, which alone knows whether to hold them."""
+    """An address whose messages go to the host: only the registry knows whether to buffer them."""
 
     __slots__ = ("_uplink",)
 
@@ -399,6 +408,8 @@ class _Route(Route):
 
 
 class _LogRelay(logging.Handler):
+    """Sends the worker's log records to the host's loggers."""
+
     def __init__(self, uplink: Uplink) -> None:
         super().__init__()
         self._uplink = uplink

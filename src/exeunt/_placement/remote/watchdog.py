@@ -1,4 +1,4 @@
-"""Keeps a worker process's deadlines in its host, where a blocked worker cannot stop them."""
+"""Enforces a worker's deadlines from its host, where a blocked worker cannot stop them."""
 
 from __future__ import annotations
 
@@ -14,16 +14,22 @@ _INTERRUPT_EVERY = 0.02
 
 
 class Watched(Protocol):
+    """What the watchdog needs of a worker."""
+
     def waited(self) -> float:
-        """The seconds that it has spent waiting for its host to read, in all."""
+        """The total seconds that the worker has spent waiting for its host to read."""
 
     def interrupt(self, key: tuple[str, int], killed_for: str | None) -> None:
-        """Have it look whether that actor's code blocks: though killed, or else past its lease."""
+        """Ask the worker to raise in that actor's code, if that blocks.
+
+        `killed_for` is the cause of a kill, or `None` if the actor's lease has run out.
+        """
 
 
 class ProcessWatchdog:
-    """Code that overstays is interrupted, if that endangers no bystander. After the grace the
-    process is killed. It is used on the hub.
+    """Interrupts code that outlasts a lease or a kill, and after the grace kills its process.
+
+    It interrupts only if no other actor would go on in that process. Used on the main node.
     """
 
     def __init__(
@@ -53,7 +59,7 @@ class ProcessWatchdog:
         self._forget((proxy, False))
 
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
-        """A kill has been sent, so it has a grace in which to reach its death point."""
+        """A kill has been sent. Give the actor its grace in which to reach the death point."""
         if not proxy.dead and (proxy, True) not in self._deadlines:
             expired = partial(self._kill, Cause("{} did not stop", str(proxy), earlier=why))
             self._deadlines[proxy, True] = Deadline(self._main_node, proxy.grace, expired)
@@ -80,13 +86,13 @@ class ProcessWatchdog:
             self._interrupts[proxy, killed_for is not None] = alarm
 
     def _interrupt(self, proxy: Proxy, killed_for: str | None) -> None:
-        """Again and again, since it takes effect only if it lands in the actor's own code."""
+        """Interrupt repeatedly, since it takes effect only if it lands in the actor's own code."""
         if not proxy.dead and self._ends_with(proxy):
             self._worker.interrupt(proxy.key, killed_for)
             self._interrupt_after(_INTERRUPT_EVERY, proxy, killed_for)
 
     def _ends_with(self, proxy: Proxy) -> bool:
-        """Whether the process will end with this actor, so that no one needs it to be sound."""
+        """Whether the process will end with this actor, so that an interrupt harms no other."""
         if proxy is self._root:
             return not any(other.adopted and not other.dead for other in self._actors)
         return all(other is proxy or other.dead for other in self._actors)

@@ -9,10 +9,10 @@ from typing import Any
 
 
 class FastWakeLoop(asyncio.SelectorEventLoop):
-    """While it has no I/O to watch, it sleeps on a lock, which saves five system calls a wake."""
+    """While it has no I/O to watch, it sleeps on a queue. That saves five system calls a wake."""
 
     def __init__(self) -> None:
-        self._closed = True  # for `__del__`, in case there is no descriptor to be had
+        self._closed = True  # for `__del__`, in case no file descriptor can be opened
         self._fast_selector = _Selector()
         try:
             super().__init__(self._fast_selector)
@@ -22,7 +22,7 @@ class FastWakeLoop(asyncio.SelectorEventLoop):
             raise
 
     def _write_to_self(self) -> None:
-        # A selector sets the flag and then reads the wakeups, so one of the two always reaches it.
+        # The selector sets `watching` before it reads the queue, so one of these always wakes it.
         selector = self._fast_selector
         if selector.wakeups.empty():
             selector.wakeups.put(None)

@@ -1,4 +1,4 @@
-"""A node on a thread of its own."""
+"""The option that puts an actor on a thread of its own, and the watchdog of that thread."""
 
 from __future__ import annotations
 
@@ -58,14 +58,18 @@ class OnThread(Placement):
 
 
 class ThreadWatchdog:
-    """Runs the thread, and keeps its deadlines on the hub."""
+    """Runs a node's thread, and enforces its deadlines from the main node.
+
+    The node's thread writes `_last`, `_serving`, `_leases` and `_cells`, to which the spawner adds
+    the first. The main node owns `_lease_alarms` and the heartbeat, which may lag behind those.
+    """
 
     def __init__(self, main_node: Node, name: str) -> None:
         self._main_node = main_node
         self._cells: dict[Cell, None] = {}
-        self._last: Cell | None = None
+        self._last: Cell | None = None  # the last actor, which settles once the thread has ended
         self._serving = True
-        self._leases: dict[Cell, list[Cause]] = {}  # the thread's own, which the hub lags behind
+        self._leases: dict[Cell, list[Cause]] = {}
         self._lease_alarms: dict[Cell, alarms.Alarm] = {}
         context = main_node.actor_context.copy()
         loop = keep_from_forks(FastWakeLoop() if os.name == "posix" else asyncio.new_event_loop())
@@ -139,7 +143,7 @@ class ThreadWatchdog:
         if self._last is not None:
             exits.settle(self._last)
 
-    # On the hub.
+    # On the main node.
 
     def _ping(self) -> None:
         self.node.call_urgently(self._main_node.call_urgently, self._heartbeat.answered)
@@ -163,7 +167,7 @@ class ThreadWatchdog:
             alarms.cancel(alarm)
 
     def _overdue(self, cell: Cell, why: Cause | None) -> None:
-        """Code that merely waits is the node's own business. Only a silent thread is ours."""
+        """Give up on the thread only if it is silent. A running node enforces its own deadlines."""
         if cell in self.node.kills_in_transit:
             self._give_up_on_thread(cell, why)
         elif cell.life.phase < PUBLISHED:
@@ -173,7 +177,10 @@ class ThreadWatchdog:
             self.node.call_urgently(alarms.cancel, silence)
 
     def _give_up_on_thread(self, doomed: Cell, why: Cause | None) -> None:
-        """Its cells are not ours to change, but the thread that owns them is not running."""
+        """Mark the node's actors as stuck, fail their requests, and kill `doomed`.
+
+        This changes cells from outside their own thread, which is allowed only since it is blocked.
+        """
         node = self.node
         if doomed.life.phase >= PUBLISHED:
             return
@@ -205,7 +212,7 @@ class ThreadWatchdog:
         return [request for request in found if request is not None]
 
     def _recover(self, culprit: Cell, cells: list[Cell]) -> None:
-        """Back on the node's own thread, which is running again."""
+        """Clear the stuck marks, on the node's own thread, which is no longer blocked."""
         self.node.blocked = None
         for cell in cells:
             if cell.cleanup is not None:
