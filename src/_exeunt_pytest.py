@@ -92,19 +92,23 @@ def actor_events(_actor_harness: Harness) -> Recorder:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser
 ) -> Iterator[None]:
-    """Our option comes after the project's own, so that it can give way to one of its name."""
+    """Add our option after the project's own, so that one of the same name wins."""
     yield
     _add_option(parser, early_config)
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
-    """If a conftest.py has loaded this plugin, the hook above will not be called."""
+    """Add our option now if a conftest.py loaded this plugin, too late for the hook above."""
     if any(name.endswith("conftest.py") for name, _ in pluginmanager.list_name_plugin()):
         _add_option(parser, pluginmanager.get_plugin("pytestconfig"))
 
 
 def _add_option(parser: pytest.Parser, config: object) -> None:
-    """A new pytest refuses a name that is taken. An old one would fail later, and lists them."""
+    """Add the option unless its name is taken.
+
+    A new pytest raises at once for a taken name. An old one fails later, so look in its
+    `_opt2dest`.
+    """
     text = "run each test that is marked `simulate` under this one seed"
     if _OPTION not in getattr(config, "_opt2dest", ()):
         with suppress(ArgumentError):
@@ -170,7 +174,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Iterator[None]:
-    """Other plugins see a plain function, so none takes the test, in whatever order they came."""
+    """Wrap an async test in a plain function, so no other plugin runs it, in any load order."""
     original = pyfuncitem.obj
     plain = _as_plain_function(pyfuncitem) if _IN_USE in pyfuncitem.funcargs else None
     if plain is None:

@@ -122,7 +122,7 @@ def _reading(file: IO[bytes]) -> Iterator[Any]:
 
 
 def _stand_in(config: Any, tree: Tree, false: tuple[str, ...]) -> Machine[Any]:
-    """The machine, with a stand-in for each callback. That of a service returns its name."""
+    """The machine, with a stub for each callback. A service's stub returns the service's name."""
     tables: dict[str, Any] = {table: {} for table in _TABLES.values()}
     for call in tree.calls:
         if call.kind == "service" or not is_built_in(call):

@@ -1,4 +1,4 @@
-"""The client's side of a running program's socket."""
+"""The client of a running program's inspection server."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TIMEOUT = 15
 
 
 def ask(pid: int, **request: object) -> list[dict[str, Any]]:
-    """The answer of each system in that process."""
+    """Send a request to each system in process `pid`, and return their answers."""
     answers = []
     try:
         for path in sorted(folder().glob(f"{pid}-*.sock")):

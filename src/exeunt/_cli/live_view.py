@@ -1,4 +1,4 @@
-"""The live view. All that comes from the program is put into `Text`, so none of it is markup."""
+"""The screen of `exeunt top`. The program's strings go into `Text`, so none is read as markup."""
 
 from __future__ import annotations
 
@@ -28,9 +28,7 @@ _COLUMNS = {
     "restarts": "Restarts",
     "seconds": "Running",
 }
-_PAUSE_FACTOR = (
-    5  # it waits this many times as long as an answer took, so as not to load the program
-)
+_PAUSE_FACTOR = 5  # wait this many times as long as an answer took, to spare the program
 
 
 class Top(App[None]):
@@ -130,7 +128,7 @@ class Top(App[None]):
         self._show("exits", "\n".join(map(one_line, lines)))
 
     def _fill_table(self, actors: list[dict[str, Any]]) -> None:
-        """The cursor stays with its actor, wherever that has moved."""
+        """Redraw the rows, and keep the cursor on its actor wherever that has moved."""
         table: DataTable[Text] = self.query_one(DataTable)
         ids, scrolled = [actor["id"] for actor in actors], table.scroll_y
         with table.prevent(DataTable.RowHighlighted):

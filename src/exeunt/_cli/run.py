@@ -57,7 +57,7 @@ def run(log_level: str, target: str, arguments: tuple[str, ...]) -> None:
 
 
 def _log_event(event: Event) -> None:
-    """Tell the good news. The runtime logs the bad news itself."""
+    """Log routine events. The runtime logs abnormal exits itself."""
     match event:
         case ActorStarted(ref):
             log.info("%s started", ref)
@@ -70,7 +70,7 @@ def _log_event(event: Event) -> None:
 
 
 def _exit_in_time() -> None:
-    """Python joins threads on its way out, and one that no actor answers for may never end."""
+    """Force an exit after a grace: Python joins threads, and one that no actor owns may not end."""
 
     def leave() -> None:
         main = threading.main_thread()

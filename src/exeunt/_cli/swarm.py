@@ -93,14 +93,14 @@ def serve(file: Path, http: bool, host: str, port: int, token: str | None) -> No
 
 @asynccontextmanager
 async def _open(agents: Any, settings: dict[str, Any]) -> AsyncIterator[Swarm]:
-    """A member that is stuck has been logged, and ends with the process."""
+    """Open a swarm. A stuck member is no error here: it was logged, and ends with the process."""
     with suppress(ShutdownIncomplete):
         async with System(inspect=True) as system, Swarm(system, agents, **settings) as opened:
             yield opened
 
 
 async def _try_store(settings: dict[str, Any]) -> None:
-    """So that a store that is wrong or in use is one line, and not a failed lifespan."""
+    """Open the store once, so that a bad or busy one gives one line, and not a failed lifespan."""
     if settings.get("store"):
         async with _open({"none": print}, settings):
             pass

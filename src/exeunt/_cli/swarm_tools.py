@@ -34,7 +34,7 @@ class _OneToken:
 
 
 class _StrictServer(MCPServer[None]):
-    """The SDK ignores an unknown argument, so a misspelt one would silently take its default."""
+    """Refuses unknown arguments. The SDK ignores them, so a misspelt one would take its default."""
 
     async def list_tools(self) -> list[Tool]:
         tools = await super().list_tools()
@@ -59,7 +59,7 @@ def make_server(
     token: str | None,
     commands: Container[str] = (),
 ) -> MCPServer[None]:
-    """`commands` are the agents that cannot read an inbox."""
+    """The MCP server for a swarm. `commands` are the agents that cannot read an inbox."""
     swarm: Swarm
 
     @asynccontextmanager
@@ -134,7 +134,7 @@ def make_server(
 
 
 async def _with_tool_errors(answer: Awaitable[T]) -> T:
-    """The SDK shows a model the text of a `ToolError` alone."""
+    """Turn a `SwarmError` into a `ToolError`, the only error whose text the SDK shows a model."""
     try:
         return await answer
     except SwarmError as refusal:
@@ -146,7 +146,7 @@ def _as_json(task: Task) -> dict[str, Any]:
 
 
 def _sendable(value: object) -> object:
-    """One odd result must not spoil the answer about a whole team."""
+    """Convert any value to JSON data, so that one odd result cannot spoil a whole team's answer."""
     if isinstance(value, str):
         return value.encode(errors="replace").decode()
     try:

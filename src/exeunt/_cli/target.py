@@ -18,7 +18,7 @@ from exeunt import Actor, Spec
 
 
 class WrongTarget(click.ClickException):
-    """One line, and no traceback. An error in the target's own code keeps its traceback."""
+    """A bad target, shown as one line. An error in the target's own code keeps its traceback."""
 
     exit_code = 2
 

@@ -1,4 +1,4 @@
-"""A supervisor's record of one child, which outlasts the actors that fill it."""
+"""A supervisor's record of one child, which outlasts the child's restarts."""
 
 from __future__ import annotations
 
@@ -66,6 +66,11 @@ def id_of(spec: Spec[Any]) -> Hashable:
 
 
 class Child:
+    """One child's spec, latest actor and restart state. It is that actor's `ChildRecord`.
+
+    Only the supervisor's thread changes it. `keep` and `exited` may be called on any thread.
+    """
+
     __slots__ = (
         "_delay",
         "_on_exit",
@@ -99,8 +104,8 @@ class Child:
         self.running = False  # it has started, and its exit has not been dealt with
         self.early_exit = False  # from another node, its exit came before its start was seen
         self.wanted = False  # if it ends, it may be replaced
-        self.restart_token: object = None  # stands for the restart that it is waiting for
-        self.buffers: list[RestartBuffer] | None = None
+        self.restart_token: object = None  # identifies the restart that it is waiting for
+        self.buffers: list[RestartBuffer] | None = None  # for its name and its descendants'
         self.restarts = 0
         self.reason: ExitReason = SHUTDOWN  # of the last actor that had started
         self.why: Cause | None = None  # the last exit or failed start
@@ -143,7 +148,7 @@ class Child:
             signals.shut_down(self.cell, reason, self.supervisor)
 
     def give_up(self) -> None:
-        """It will not be replaced, so its address stops holding messages."""
+        """Mark it as not to be replaced, and stop buffering messages for its name."""
         self.running = self.wanted = False
         self.restart_token = None
         self._give_up_buffers()
@@ -163,12 +168,12 @@ class Child:
         return self._delay * (1 - backoff.jitter * self.supervisor.node.jitter())
 
     def pass_buffers_up(self) -> None:
-        """Its supervisor is ending, so only an ancestor's restart can bring it back."""
+        """Hand its restart buffers to an ancestor, whose restart alone can now bring it back."""
         buffers, self.buffers = self.buffers, None
         for buffer in buffers or ():
             self._keep(buffer)
 
-    # As a Ward.
+    # As a ChildRecord.
 
     def keep(self, buffer: RestartBuffer) -> None:
         self.supervisor.node.call(self._keep, buffer)
@@ -177,6 +182,7 @@ class Child:
         self.supervisor.node.call_urgently(self._exited, cell)
 
     def _keep(self, buffer: RestartBuffer) -> None:
+        """Store `buffer` with the nearest record whose supervisor still runs, or give it up."""
         child, node = self, self.supervisor.node
         while child.wanted:
             above = child.supervisor.record

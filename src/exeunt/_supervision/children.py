@@ -36,7 +36,11 @@ def check_intensity(max_restarts: int | None, period: float) -> None:
 
 
 class Children:
-    """Kept apart from the supervisor itself, whose attributes belong to its subclasses."""
+    """A supervisor's children and restart intensity. Used on the supervisor's thread.
+
+    It is a separate object so that a user's subclass of a supervisor is free to name its
+    attributes.
+    """
 
     def __init__(self, ctx: Context[Any], max_restarts: int | None, period: float) -> None:
         self.ctx = ctx

@@ -29,6 +29,8 @@ _RETRY = object()
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """A `Supervisor`'s arguments, checked."""
+
     specs: tuple[Spec[Any], ...] = ()
     strategy: Strategy = "one_for_one"
     max_restarts: int | None = 3
@@ -65,6 +67,8 @@ class Plan:
 
 
 class OrderedChildren(Children):
+    """The children of a `Supervisor`. Each operation is one turn, and waits for its outcome."""
+
     def __init__(self, ctx: Context[Any], plan: Plan) -> None:
         super().__init__(ctx, plan.max_restarts, plan.period)
         self._plan = plan
@@ -169,7 +173,10 @@ class OrderedChildren(Children):
         return await self.start_child(child, replacing=replacing)
 
     async def _await_predecessor(self, child: Child) -> bool:
-        """V4: a replacement never runs beside what it replaces."""
+        """Wait until the child's last actor has settled (V4).
+
+        If that is stuck, end the supervisor and return `False`.
+        """
         cell = child.cell
         if cell is None or cell.life.phase is SETTLED or await SettledWait(cell):
             return True

@@ -38,9 +38,11 @@ A = TypeVar("A")
 
 
 class PoolCell(Cell):
-    """Keeps its backlog apart from its mailbox, so that it can supervise while messages wait.
+    """The cell of a pool, which hands each message to an idle worker.
 
-    Markers and signals wait in the backlog too, and so keep their place among the messages.
+    Messages wait in a backlog apart from the mailbox, so that the pool can supervise meanwhile.
+    Markers and signals wait there too, and so keep their place among the messages. Each message is
+    followed by a *fence*, a request that runs no code, whose answer shows that the worker is idle.
     """
 
     __slots__ = (
@@ -69,9 +71,9 @@ class PoolCell(Cell):
         settings = self.settings
         self._backlog = BoundedMailbox(settings.mailbox or inf, settings.overflow, self.discard)
         self._idle: OrderedDict[Cell, None] = OrderedDict()
-        self._working = 0
+        self._working = 0  # unanswered fences
         self._paused = False
-        self.done_waiting: asyncio.Event | None = None  # for the workers' turns, at its own exit
+        self.done_waiting: asyncio.Event | None = None  # set to end `finish_turns`
 
     @staticmethod
     def interface_of(spec: Spec[Any]) -> HandlerTable:
@@ -122,7 +124,7 @@ class PoolCell(Cell):
         self._dispatch()
 
     async def finish_turns(self) -> None:
-        """Like any actor's, a pool's running turns finish. Only a shutdown puts a clock on them."""
+        """At the pool's exit, wait for the workers' turns. Only a shutdown limits their time."""
         if self._working and self.done_waiting is None:
             self.done_waiting = asyncio.Event()
             await self.done_waiting.wait()
@@ -132,7 +134,7 @@ class PoolCell(Cell):
         self.done_waiting.set()
 
     def _limit_waiting(self, signal: Signal) -> None:
-        """A pool has no `shutdown_timeout` of its own, so its backlog gets that of a worker."""
+        """At a shutdown, give the backlog a worker's `shutdown_timeout`, since a pool has none."""
         self.stop_waiting()
         timeout = self._worker._settings.shutdown_timeout
         if timeout is not None:

@@ -28,7 +28,8 @@ class BaseSupervisor(Actor):
 
     @classmethod
     def _exeunt_check(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Our own constructors only check and store. A subclass's may do anything, so it must wait.
+        # Check the arguments early by running our own constructors, which only check and store.
+        # A subclass's may have side effects, so it runs only at the start.
         if cls.__init__.__module__.startswith(f"{__package__}."):
             cls.__init__(object.__new__(cls), *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Children that have nothing to do with each other, so that no one waits for another's turn."""
+"""Independent children, which start, restart and stop without waiting for one another."""
 
 from __future__ import annotations
 
@@ -35,9 +35,11 @@ def check_child(spec: Spec[Any]) -> None:
 
 
 class UnorderedChildren(Children):
-    """Every method is a short plain turn. What takes time comes back through the mailbox.
+    """The children of a `DynamicSupervisor` or a `Pool`.
 
-    A child stays in `children`, and counts toward the limit, until its last actor has settled.
+    While the supervisor runs, no turn of it awaits: the outcome of a start or a stop comes back
+    through the mailbox. A child stays in `children`, and counts toward the limit, until its last
+    actor has settled.
     """
 
     def __init__(
@@ -45,7 +47,8 @@ class UnorderedChildren(Children):
     ) -> None:
         super().__init__(ctx, max_restarts, period)
         self._max_children = max_children
-        self._leaving: set[Child] = set()
+        self._leaving: set[Child] = set()  # removed, but not yet settled
+        # Calls of `add` that wait for the child with their id to finish starting or leaving.
         self._waiting: dict[Child, list[tuple[Spec[Any], Deferred[Ref[Any]], bool]]] = {}
 
     def child_gone(self, child: Child) -> None:
@@ -55,7 +58,7 @@ class UnorderedChildren(Children):
         return [child for child in self.children.values() if child not in self._leaving]
 
     def add(self, spec: Spec[Any], answer: Deferred[Ref[Any]], *, share: bool) -> None:
-        """Start a child. With `share`, a child that has its id already is as good."""
+        """Start a child. With `share`, answer with the child that has its id, if there is one."""
         holder = self.children.get(id_of(spec))
         cell = holder.cell if holder else None
         if holder is None:
@@ -86,7 +89,7 @@ class UnorderedChildren(Children):
             SettledWait(child.cell)._join(partial(answer.reply, None))
 
     def refuse(self, key: Hashable) -> Exception:
-        """A child that is not running is forgotten, so none can be restarted or deleted."""
+        """The error for `restart_child` or `delete_child`, since stopped children are not kept."""
         child = self.find(key)
         if child is None or child in self._leaving:
             return refusal(self.cell, key, "not_found")

@@ -14,6 +14,7 @@ _MOST_WRAPPERS = 8
 
 
 def as_data(span: ReadableSpan) -> dict[str, Any]:
+    """A finished span in a form that can be pickled, for `export` in the host."""
     scope = span.instrumentation_scope
     return {
         **{key: getattr(span, key) for key in ("name", "context", "parent", "kind", "status")},
@@ -27,7 +28,7 @@ def as_data(span: ReadableSpan) -> dict[str, Any]:
 
 
 def export(data: dict[str, Any], tracer: trace.Tracer) -> None:
-    """Only the SDK can take a span with its id. Any other tracer records it under a new one."""
+    """Record a worker's span. Only the SDK can keep its id; any other tracer gives it a new one."""
     links = [trace.Link(*link) for link in data["links"]]
     if (sdk := sdk_behind(tracer)) is not None:
         parts: dict[str, Any] = {
@@ -49,7 +50,10 @@ def export(data: dict[str, Any], tracer: trace.Tracer) -> None:
 
 
 def sdk_behind(tracer: Any) -> Tracer | None:
-    """The API has no way to ask a wrapper what it wraps, so this looks through its attributes."""
+    """The SDK tracer that `tracer` is or wraps, if exactly one can be found.
+
+    The API has no way to ask a wrapper what it wraps, so this looks through its attributes.
+    """
     for _ in range(_MOST_WRAPPERS):
         if isinstance(tracer, Tracer):
             return tracer

@@ -1,4 +1,4 @@
-"""The process that made the system, where everything is exported."""
+"""Instrumentation in the process that made the system, which exports all spans and metrics."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ def instrument(
 
 
 class _InHost(Tracing):
+    """The system's tracer. It is pickled for a worker as an `InWorker` with the same sampler."""
+
     def __init__(self, provider: trace.TracerProvider | None, meter: metrics.Meter) -> None:
         self._provider = provider
         self.tracer = trace.get_tracer("exeunt", tracer_provider=provider)
@@ -54,9 +56,8 @@ class _InHost(Tracing):
         meter.create_observable_up_down_counter(
             "exeunt.mailbox.size", [self._mailboxes], "{message}"
         )
-        self._remote_backlogs: dict[
-            object, int
-        ] = {}  # what each actor in a worker had left at its last turn
+        # The mailbox size of each actor in a worker, as of its last turn.
+        self._remote_backlogs: dict[object, int] = {}
 
     def receive(self, report: tuple[Any, ...]) -> None:
         match report:
@@ -74,7 +75,7 @@ class _InHost(Tracing):
             case ("span", data):
                 try:
                     export(data, self._tracer_of(*data["instrumentation_scope"]))
-                except Exception:  # which must not be taken for a fault of the worker's channel
+                except Exception:  # or it would be taken for a fault of the worker's channel
                     log.exception("The tracer provider failed on a worker's span")
 
     def count(self, event: Event) -> None:
@@ -92,7 +93,7 @@ class _InHost(Tracing):
         return InWorker, (WithFallback(sdk.sampler, None) if sdk else None,)
 
     def _tracer_of(self, scope: str, version: str | None = None) -> trace.Tracer:
-        """Looked up anew, since the global provider may be set after `instrument`."""
+        """Get a tracer anew each time, since the global provider may be set after `instrument`."""
         return trace.get_tracer(scope, version, self._provider)
 
     def _mailboxes(self, options: object) -> Iterable[metrics.Observation]:

@@ -16,12 +16,12 @@ from exeunt._runtime import CURRENT, Failed, Handler, Node, Observer, Request, T
 
 log = logging.getLogger("exeunt")
 
-# Not the global one, which may be set to carry nothing, and need not be the same in a worker.
+# Not the global propagator, which may be set to carry nothing, or differ in a worker.
 _WIRE = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 
 
 class _Carried:
-    """A context, which becomes text only if it goes to another process."""
+    """A trace context in a message. It is encoded as headers only if it is pickled."""
 
     __slots__ = ("context",)
 
@@ -39,7 +39,10 @@ def _arrive(headers: dict[str, str]) -> _Carried:
 
 
 class _Trace:
-    """Travels with each message as a propagated variable does, and so marks each turn too."""
+    """Carries the trace context with each message, by acting as a propagated `ContextVar`.
+
+    The runtime calls `set` and `reset` around each turn, so this also times the turn.
+    """
 
     @property
     def for_repeats(self) -> _Trace:
@@ -63,7 +66,10 @@ class _Trace:
 
 
 class _Tick(_Trace):
-    """Or else a heartbeat would make one endless trace of the request that started it."""
+    """Gives each repeated message an empty context.
+
+    Otherwise a periodic timer would extend for ever the trace of the request that started it.
+    """
 
     def get(self, default: object) -> _Carried:
         return _Carried(Context())
@@ -98,14 +104,14 @@ class _SpanEnd(Observer):
             self._span.set_status(trace.StatusCode.ERROR, kind)
         try:
             self._span.end()
-        except Exception:  # which would be raised in whichever actor is answering
+        except Exception:  # or it would be raised in whichever actor is answering
             log.exception("The tracer provider failed on a request's span")
 
 
 class Tracing:
-    """A request's span is its server's side, and the handler runs in it.
+    """Makes one server span for each request, in which the handler runs.
 
-    The sender's process keeps it, so there is one even if the handler never runs or is killed.
+    The sender's process owns the span, so there is one even if the handler never runs or is killed.
     """
 
     tracer: trace.Tracer

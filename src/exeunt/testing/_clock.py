@@ -54,6 +54,8 @@ class _Timer(asyncio.TimerHandle):
 
 
 class _Clock:
+    """Replaces a loop's clock and timers. When the loop is idle, time jumps to the next timer."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._now = 0.0
@@ -65,12 +67,10 @@ class _Clock:
         self._seen_threads: set[threading.Thread] = set()
         self._executing: set[asyncio.Future[Any]] = set()
         self._wait_left = _THREAD_TIMEOUT
-        self._woken_by_thread = (
-            False  # a thread has left the loop something that it may not have read
-        )
+        self._woken_by_thread = False  # the loop may not have seen that thread's callback yet
         self._call_soon_threadsafe = loop.call_soon_threadsafe
         self._run_in_executor = loop.run_in_executor
-        self._readers: set[object] = set()  # as for a process; transports do not come this way
+        self._readers: set[object] = set()  # such as a worker's; transports do not use `add_reader`
         self._add_reader, self._remove_reader = loop.add_reader, loop.remove_reader
         vars(loop).update(
             add_reader=self._watch_reader,
@@ -142,7 +142,7 @@ class _Clock:
             return
         when = timers[0][0]
         at_work = self._threads_at_work()
-        if self._woken_by_thread:  # read second: a thread that has ended by now has set it by now
+        if self._woken_by_thread:  # read after `at_work`, so as not to miss a thread's last call
             self._woken_by_thread = False
             when = self._now
         elif at_work and self._wait_left > 0:

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-# One in which the last callback is scheduled, one in which it runs and may make input ready, and
-# one in which that input is read.
+# Iterations: one in which the last callback is scheduled, one in which it runs and may make input
+# ready, and one in which that input is read.
 _QUIET_ITERATIONS = 3
 
 
 class IdleDetector:
-    """Every task and future goes on by way of `call_soon`. A lull is when no one calls that."""
+    """Wraps a loop's `call_soon`, through which every task and future resumes.
+
+    The loop is idle once it has gone round a few times with no call of that.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.waiters: list[asyncio.Future[None]] = []

@@ -24,7 +24,7 @@ _BATCH_BYTES = (1, 1000, 100_000)
 
 
 class _Wire:
-    """One direction. It has one batch on its way at a time, and asks for the next when idle."""
+    """Carries frames one way, with a seeded delay. One batch is on its way at a time."""
 
     def __init__(
         self, scheduler: SeededScheduler, main_node: Node, take: Callable[[], list[Frame]]
@@ -53,10 +53,10 @@ class _Wire:
 
 class _SimulatedUplink(Uplink):
     def on_prepare(self, inherited: dict[str, Any]) -> None:
-        """It shares the test's interpreter, which must stay as it is."""
+        """Inherit nothing: the node shares the test's interpreter, which must stay as it is."""
 
     def watch_for_inspector(self) -> None:
-        """That would take a thread."""
+        """Start no loop watchdog, since its thread would make the run unrepeatable."""
 
 
 class _ToHost:
@@ -120,8 +120,9 @@ class SimulatedWorker:
         self._channel.main_node.post(self.kill)
 
     def kill(self) -> None:
-        """Nothing more crosses, from this instant. Its code cannot be made to vanish, so it is
-        unwound unheard before the host is told.
+        """Cut both wires at once, end the node's actors unheard, and then tell the host.
+
+        A real process would vanish, but code in this one has to be unwound.
         """
         if self in self._scheduler.nodes:
             del self._scheduler.nodes[self]

@@ -19,6 +19,8 @@ _THREAD_GRACE = 1.0
 
 
 class Harness:
+    """One test's system and recorder. It fails the test on a leak or an unexpected panic."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.system = System()

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, Protocol
 from exeunt import DynamicSupervisor, Pool, Supervisor
 from exeunt._runtime import Cause, Cell, Message, Node, signals, walk
 
-# The chance that an actor lets a step go by. Many races need one party to be slow throughout.
+# Each actor draws one of these as its chance of being passed over for a step. It keeps that, since
+# many races need one party to be slow throughout.
 _SKIP_RATES = (0.0, 0.0, 0.5, 0.9)
 _CONTINUE_RATE = 0.75  # the chance of one more step before the rest of the loop has its turn
-_MOST_AT_ONE_INSTANT = 1000
+_MOST_AT_ONE_INSTANT = 1000  # strikes
 _MAY_RUN_NO_CODE = ("", "drain", "on_exit_signal", "on_down")
 
 
@@ -26,6 +27,8 @@ class SimulatedPanic(BaseException):
 
 
 class FaultRates(NamedTuple):
+    """The arguments of the `strikes()` block that is in force."""
+
     kills: float = 0.0
     panics: float = 0.0
     among: tuple[type[Any], ...] = ()
@@ -33,13 +36,13 @@ class FaultRates(NamedTuple):
 
 
 class SimulatedNode(Protocol):
-    """A simulated node."""
+    """A node that `strikes(losses=...)` can cut off."""
 
     def lose(self) -> None: ...
 
 
 class SeededScheduler:
-    """The choices of one run. It is the `Simulation` of each node on its loop."""
+    """Makes every random choice of one run. It is the `Simulation` of each node on its loop."""
 
     def __init__(self, seed: int) -> None:
         self.random = Random(seed)
@@ -58,7 +61,7 @@ class SeededScheduler:
         return self.happens(self._skip_rates[cell.number])
 
     def panics(self, cell: Cell) -> bool:
-        """A supervisor's turns are the runtime's own code, so it is only ever killed."""
+        """Whether to inject a panic now. Never in a supervisor, whose turns are runtime code."""
         return (
             self.happens(self.rates.panics)
             and isinstance(cell.actor, self.rates.among)
@@ -79,7 +82,7 @@ class SeededScheduler:
         return None
 
     def has_time(self) -> bool:
-        """Never while anything may be struck, since a turn on the spot would dodge that."""
+        """Whether to run on the spot. Never while faults are injected, since that skips them."""
         rates = self.rates
         return not (rates.kills or rates.panics or rates.losses) and self.happens(0.5)
 
@@ -96,7 +99,7 @@ class SeededScheduler:
             raise SimulatedPanic("struck as the turn began")
 
     def turn_suspended(self, cell: Cell, coroutine: object) -> None:
-        """A panic comes as a cancellation (X2), which locks and task groups can unwind from."""
+        """Perhaps inject a panic, as a cancellation (X2), so locks and task groups can unwind."""
         if cell.runner and self._struck.get(cell) is not coroutine and self.panics(cell):
             self._struck[cell] = coroutine
             cell.runner.task.cancel()
@@ -124,7 +127,10 @@ class SeededScheduler:
             self.random.choice(list(self.nodes)).lose()
 
     def _may_strike(self, node: Node) -> bool:
-        """A restart's own steps can be struck, so without a limit the clock might never move."""
+        """Count a strike against the limit for this instant of virtual time.
+
+        A restart's own steps can be struck, so without a limit the clock might never move.
+        """
         if (now := node.loop.time()) != self._instant:
             self._instant, self._strikes = now, 0
         self._strikes += 1

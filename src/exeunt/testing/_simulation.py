@@ -1,4 +1,4 @@
-"""Seeded simulation, as a test sees it."""
+"""The public functions of seeded simulation. `_scheduler` makes the choices."""
 
 from __future__ import annotations
 

@@ -32,7 +32,12 @@ _UNTRACKED_GRACE = 1.0
 
 
 class Host:
-    """The thread is a daemon, so that a blocked handler cannot keep the program alive."""
+    """Runs a system's main node on a background thread, for a plain `with System()`.
+
+    The thread is a daemon, so that a blocked handler cannot keep the program alive. It sets `node`
+    or `_failure` once. The caller's thread starts and finishes it, and may get a Ctrl-C at any
+    line.
+    """
 
     node: Node
 
@@ -42,7 +47,7 @@ class Host:
         self._pid = os.getpid()
         self._closing: Reply[None] | None = None
         self._failure: BaseException | None = None
-        # A Ctrl-C that lands in an Event or a Future can leave its lock held. This has none.
+        # A Ctrl-C that lands in an Event or a Future can leave its lock held, but not here.
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(
             target=self._serve, args=(make_node,), name="exeunt", daemon=True
@@ -81,7 +86,7 @@ class Host:
             raise interrupt
 
     def _shut_down(self) -> None:
-        """It can be interrupted anywhere, and called again."""
+        """Begin the shutdown and wait for it. It can be interrupted anywhere, and called again."""
         if self._pid == os.getpid() and self._await_start():
             node = self.node
             if self._closing is None:
@@ -98,7 +103,7 @@ class Host:
             self._closing.result()
 
     def _await_start(self) -> bool:
-        """Returns whether there is a node."""
+        """Wait for the thread to make its node. Returns whether there is one."""
         while not hasattr(self, "node") and self._failure is None:
             if not self._await_wakeup() and self._thread.ident is None:
                 return False  # the thread was never started
@@ -167,7 +172,10 @@ class Host:
 
 
 def keep_from_forks(loop: asyncio.AbstractEventLoop) -> asyncio.AbstractEventLoop:
-    """For a loop of our own. Closing it in a fork would also deafen the parent's copy."""
+    """Mark a loop of ours as closed in any fork, and return it.
+
+    A real `close()` there would unregister the parent's sockets too, since they share a selector.
+    """
 
     def let_go(loop: Any) -> None:
         for name in ("_ssock", "_csock"):
@@ -180,7 +188,7 @@ def keep_from_forks(loop: asyncio.AbstractEventLoop) -> asyncio.AbstractEventLoo
     return loop
 
 
-@calls_actor_code  # in tasks that an actor has made for itself
+@calls_actor_code  # the loop runs any tasks that an actor has made for itself
 def serve_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -> None:
     """Run `loop` until it is stopped with `finished()` true. A stray task cannot end it sooner."""
     while not finished():
@@ -191,7 +199,7 @@ def serve_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -
 
 
 def end_untracked(loop: asyncio.AbstractEventLoop) -> None:
-    """What `asyncio.run` does at its end, but with a deadline."""
+    """Cancel leftover tasks and close async generators, as `asyncio.run` does, with a deadline."""
     if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()

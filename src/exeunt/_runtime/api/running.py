@@ -1,4 +1,4 @@
-"""A tree as a whole program."""
+"""Runs a tree of actors as a whole program, with handling of SIGINT and SIGTERM."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def run(spec: Spec[Any], *, inspect: bool = False) -> ExitReason:
 
 
 def run_tree(system: System, spec: Spec[Any]) -> tuple[Ref[Any], int]:
-    """Returns the root, and the number of signals that came.
+    """Do what `run` does, on `system`. Returns the root, and the number of signals that came.
 
-    The actors get a thread of their own, so that a signal is heard whatever they are doing.
+    The actors get a thread of their own, so that a signal is handled whatever they are doing.
     """
     check_spec(spec)
     wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler

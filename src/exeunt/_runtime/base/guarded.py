@@ -1,4 +1,7 @@
-"""The host's side of a command that runs under a guardian."""
+"""Runs a command under a guardian, a small process that ends it and all its descendants.
+
+This is the host's side. The other is in `guardian.py`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from exeunt import _marks
 from exeunt._forks import let_go_in_forks
 
 _GUARDIAN = "exeunt._runtime.base.guardian"
-# Its code comes over the socket, since it may lie in an archive and so have no path to run.
+# The guardian's code is sent over the socket, since in a zip archive it has no path to run.
 _BOOT = """\
 import marshal, sys
 from posix import read
@@ -28,7 +31,7 @@ def take(size, data=b""):
     return data
 exec(marshal.loads(take(int.from_bytes(take(4)))))
 """
-_TO_ALL = 128
+_TO_ALL = 128  # as `guardian.TO_ALL`
 _ORDER_TIMEOUT = 5.0  # for a guardian to take a command that the socket has no room for
 _SWEEP = 1.0  # how long one search for a lost guardian's processes waits for them to end
 
@@ -52,7 +55,7 @@ def interpreter() -> str:
 
 
 def above_standard(descriptor: int) -> int:
-    """Move it out of the place of a closed standard stream, where `print` would reach it."""
+    """Move a descriptor above 2. In a closed standard stream's place, `print` would write to it."""
     if descriptor > 2:
         return descriptor
     import fcntl
@@ -64,7 +67,7 @@ def above_standard(descriptor: int) -> int:
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Two connected sockets, which no fork keeps."""
+    """Two connected sockets, which are closed in any fork."""
     first, second = socket.socketpair()
     with first, second:
         pair = [socket.socket(fileno=above_standard(end.detach())) for end in (first, second)]
@@ -82,7 +85,11 @@ def describe_status(status: int) -> str:
 
 
 class Guarded:
-    """Calls `changed` as the command starts and ends, and last when nothing of it is left."""
+    """A running command and its guardian. Used on the loop on which it was made.
+
+    Args:
+        changed: Called on each report from the guardian, and last when `gone` has become true.
+    """
 
     def __init__(
         self,
@@ -92,11 +99,11 @@ class Guarded:
         pass_fds: Sequence[int] = (),
         **popen: Any,
     ) -> None:
-        self.pid: int | None = None
-        self.error: OSError | None = None
+        self.pid: int | None = None  # the command's, once it runs; `popen` is the guardian
+        self.error: OSError | None = None  # why it could not be run
         self.status: int | None = None
-        self.gone = False
-        self.signalled: dict[int, float] = {}  # when the guardian itself last got each
+        self.gone = False  # the command and all its descendants have ended
+        self.signalled: dict[int, float] = {}  # when the guardian itself last got each signal
         self._done = False  # the guardian has said that nothing is left
         self._changed = changed
         self._program = argv[0]
@@ -154,7 +161,7 @@ class Guarded:
             self.wake()
 
     def wake(self) -> None:
-        """The guardian is needed, and something may have suspended it."""
+        """Send the guardian SIGCONT, in case something has suspended it."""
         self.popen.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
@@ -190,14 +197,14 @@ class Guarded:
         self._changed()
 
     def _begin_sweep(self) -> None:
-        """The guardian was killed, so what it guarded must be found by its mark."""
+        """Kill the processes that a killed guardian has left, by the mark in their environment."""
         if self.pid is not None:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         sweeper = threading.Thread(target=self._sweep, name="exeunt sweeper", daemon=True)
         try:
             sweeper.start()
-        except RuntimeError:  # there is no thread to be had
+        except RuntimeError:  # no thread can be started
             self.gone = not _marks.end_marked(self._mark, _SWEEP)
 
     def _sweep(self) -> None:
@@ -212,7 +219,7 @@ class Guarded:
         self._changed()
 
     def _close_pipes(self) -> None:
-        """In a fork, whose copy of the command's input would keep that from ever ending."""
+        """Close the pipes in a fork, whose copy would keep the command's input from ending."""
         for pipe in (self.popen.stdin, self.popen.stdout, self.popen.stderr):
             if pipe is not None:
                 pipe.close()

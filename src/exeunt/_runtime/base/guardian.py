@@ -1,4 +1,4 @@
-"""Runs one command, and sees to it that nothing of it is left afterwards.
+"""Runs one command, and makes sure that none of its processes is left afterwards.
 
 This is a script, for a bare interpreter of its own: nothing in the command, and no fault in the
 host, can keep it from acting. As a subreaper it inherits every orphan below it, so it finds even
@@ -16,7 +16,7 @@ import select
 import sys
 
 try:
-    import _signal as signal  # type: ignore[import-not-found]  # `signal` would double the start
+    import _signal as signal  # type: ignore[import-not-found]  # `signal` doubles the start-up time
 except ImportError:
     import signal
 
@@ -35,7 +35,10 @@ def prctl(option: int, value: int) -> None:
 
 
 def descendants() -> list[int]:
-    """Under `hidepid` a scan misses some, which their parents' lists of children still name."""
+    """Every process below this one, from both the lists of children and a scan of /proc.
+
+    Under `hidepid` the scan misses some, which their parents' lists still name.
+    """
     found = children_of(os.getpid())
     for pid in found:
         found += children_of(pid)
@@ -128,8 +131,8 @@ class Guardian:
         poll = select.poll()
         for descriptor in (woken, self.control):
             poll.register(descriptor, select.POLLIN)
-        lenient = False  # all have been asked to leave, and the host is keeping the time
-        # The host's forks may hold the socket open, so its silence proves nothing.
+        lenient = False  # all were signalled, and the host will order the kill after the grace
+        # The host's forks may hold the socket open, so the parent's pid is checked too.
         while self.reap() and (lenient or not self.ended) and os.getppid() == self.host:
             for descriptor, _ in poll.poll(_POLL_INTERVAL * 1000):
                 orders = os.read(descriptor, 4096)
@@ -147,7 +150,7 @@ class Guardian:
                         send(self.pid, order)
 
     def reap(self) -> bool:
-        """Collect the dead. Returns whether any child is left."""
+        """Reap the children that have exited. Returns whether any child is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)

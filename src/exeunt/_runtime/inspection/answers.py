@@ -1,4 +1,4 @@
-"""What an inspector can be asked. Each answer is JSON, and none changes anything."""
+"""The answers to `exeunt tree`, `top` and `why`. Each is JSON, and none changes anything."""
 
 from __future__ import annotations
 
@@ -41,6 +41,8 @@ _ORDERS: dict[str, Callable[[_Row], Any]] = {
 
 
 class Answers:
+    """Answers requests on the inspection server's thread, and keeps a history of exits for them."""
+
     def __init__(self, main_node: Node, loop_watchdog: LoopWatchdog) -> None:
         self._main_node = main_node
         self._loop_watchdog = loop_watchdog
@@ -71,7 +73,7 @@ class Answers:
         return {"error": "That is no request. Ask for 'tree', 'top' or 'why'."}
 
     def _top(self, sort: str, limit: int, match: str, chosen: object) -> dict[str, Any]:
-        """Sorted here, so that only a screenful crosses the socket."""
+        """The first `limit` rows. They are sorted here, so that only a screenful is sent."""
         origin, _, number = str(chosen).rpartition("/")
         key = (origin, int(number)) if number.isdecimal() else None
         rows = list(self._rows(self._loop_watchdog.survey(_SURVEY_TIMEOUT, key)))

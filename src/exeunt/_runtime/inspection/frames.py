@@ -1,4 +1,4 @@
-"""What a stack says: whose line it is at, and whom it is waiting on."""
+"""Reads stack frames, to find the user's line that is running and the replies that it awaits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_SHOWN = _DEEPEST = 5
 
 
 def thread_frames(thread: int) -> Iterator[FrameType]:
-    """Innermost first."""
+    """A thread's current frames, innermost first."""
     frame = sys._current_frames().get(thread)
     while frame is not None:
         yield frame
@@ -29,7 +29,7 @@ def thread_frames(thread: int) -> Iterator[FrameType]:
 
 
 def stack_of(frames: list[FrameType]) -> str:
-    """From the actor's own code inward, with short paths, since it must fit a pane."""
+    """Format frames from the actor's own code inward, with paths short enough for a pane."""
     lines = []
     for frame in dropwhile(lambda frame: not _is_own(frame), frames):
         code, number = frame.f_code, frame.f_lineno
@@ -41,7 +41,7 @@ def stack_of(frames: list[FrameType]) -> str:
 
 
 def _is_own(frame: FrameType) -> bool:
-    """Neither Exeunt's nor the standard library's."""
+    """Whether the frame is the user's code: neither Exeunt's nor the standard library's."""
     path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
     if path == "<string>" and module == "__main__":  # a worker's boot, or `python -c`
         return frame.f_code.co_name != "<module>"
@@ -64,7 +64,10 @@ def waiter_of(task: object) -> object:
 
 
 def _subjects(frames: list[FrameType], future: object, depth: int) -> Iterator[str]:
-    """Also through `gather`, `wait_for` and task groups, where a cycle is no `Deadlock`."""
+    """Describe each reply that is awaited, also through `gather`, `wait_for` and task groups.
+
+    A cycle through those raises no `Deadlock`, so this is how it can be seen.
+    """
     behind: list[Any] = [future, *getattr(future, "_children", ())]
     for frame in frames:
         if frame.f_code in _WAITS:

@@ -1,4 +1,4 @@
-"""Watches one process's nodes from a thread, and gathers what its workers say of theirs."""
+"""Detects blocked event loops, and takes *surveys*: what each actor is doing, in any process."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Details(NamedTuple):
     turn: str | None = None
     seconds: float | None = None
     placement: str | None = None  # if it has one of its own
-    line: str | None = None  # at which it keeps its node's thread
+    line: str | None = None  # where it is blocking its node's thread
     waiting_on: str | None = None
     stack: str | None = None
 
@@ -44,10 +44,12 @@ NOTHING = Details()
 
 
 class LoopWatchdog:
-    """A node is blocked for as long as it leaves a ping unanswered.
+    """A thread that pings this process's nodes. One is blocked while its ping is unanswered.
+
+    It reads cells without a lock while their threads change them, so any reading may be stale.
 
     Args:
-        report: In a worker, sends a survey to the host. It is called on the lookout's thread.
+        report: In a worker, sends a survey to the host. It is called on the watchdog's thread.
     """
 
     def __init__(self, main_node: Node, report: Callable[[Survey], object] | None = None) -> None:
@@ -55,7 +57,7 @@ class LoopWatchdog:
         self._report = report
         self._pinged: dict[Node, float] = {}
         self._suspect: Cell | None = None
-        self.announced: Cell | None = None  # for as long as it keeps the hub
+        self.announced: Cell | None = None  # reported as blocking the main node, and still is
         self._suspected_at = self._reported = 0.0
         self._asked: tuple[float, Key | None] | None = None
         self._wake = threading.Event()
@@ -71,12 +73,15 @@ class LoopWatchdog:
         self._thread.join(1)
 
     def ask(self, patience: float, chosen: Key | None) -> None:
-        """The host wants a report."""
+        """In a worker: have the watchdog's thread take a survey and report it."""
         self._asked = patience, chosen
         self._wake.set()
 
     def survey(self, patience: float, chosen: Key | None = None) -> Survey:
-        """With the stack of `chosen`. A worker that takes over `patience` is left out."""
+        """The details of the actors here and in workers, with the stack of `chosen`.
+
+        It blocks for up to `patience` seconds. A worker that takes longer is left out.
+        """
         main_node, began = self._main_node, monotonic()
         workers = list(main_node.workers)
         for worker in workers:
@@ -163,7 +168,10 @@ class LoopWatchdog:
             self._reported = monotonic()
 
     def _follow_blocker(self) -> None:
-        """Many short turns can keep a ping waiting too, but none of those is to blame."""
+        """Report an actor that has blocked the main node for too long.
+
+        Many short turns can delay a ping too, so the same actor must be found there throughout.
+        """
         main_node = self._main_node
         cell = main_node.blocker() if self._blocked_for(main_node) else None
         if cell is not self._suspect:

@@ -1,4 +1,4 @@
-"""The Unix socket. A client sends one line of JSON, and gets one back."""
+"""The inspection server, on a Unix socket. A client sends one line of JSON, and gets one back."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _TIMEOUT = 2.0
 
 
 def folder() -> Path:
-    """Not by `TMPDIR`, which a service and a shell may not share. Raises unless it is private."""
+    """Make and return the folder of this user's sockets. Raises unless it is private.
+
+    It ignores `TMPDIR`, which a service and a shell may not share.
+    """
     if sys.platform == "win32":
         raise OSError("Inspection needs a Unix socket, which Windows lacks.")
     path = Path(f"/tmp/exeunt-{os.getuid()}")
@@ -41,7 +44,7 @@ def folder() -> Path:
 
 
 def open_on(main_node: Node) -> None:
-    """A program must not fail for want of an inspector."""
+    """Start inspection for a system. A failure is only logged, since the program can do without."""
     try:
         main_node.inspector = loop_watchdog = LoopWatchdog(main_node)
         main_node.on_close.append(loop_watchdog.close)
@@ -50,7 +53,7 @@ def open_on(main_node: Node) -> None:
         server = InspectionServer(
             folder() / f"{os.getpid()}-{main_node.origin[:8]}.sock", answers.to
         )
-    except (OSError, RuntimeError) as error:  # as when there is no thread to be had
+    except (OSError, RuntimeError) as error:  # as when no thread can be started
         log.warning("This system cannot be inspected: %s", error)
     else:
         main_node.subscribers.subscribe(answers.note)
@@ -58,7 +61,7 @@ def open_on(main_node: Node) -> None:
 
 
 def _remove_stale_sockets() -> None:
-    """A program that is killed leaves its socket behind."""
+    """Delete the sockets that killed programs have left behind."""
     for path in folder().glob("*.sock"):
         with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
@@ -70,7 +73,7 @@ def _remove_stale_sockets() -> None:
 
 
 class InspectionServer:
-    """One client at a time, so inspection never takes more than one thread's share."""
+    """Serves one client at a time, so that inspection costs at most one busy thread."""
 
     def __init__(self, path: Path, answer: Callable[[dict[str, Any]], object]) -> None:
         self._path, self._answer, self._pid = path, answer, os.getpid()
@@ -109,7 +112,7 @@ class InspectionServer:
                         if not self._closed and _is_ours(client):
                             self._handle(client)
                 except OSError:
-                    threading.Event().wait(0.05)  # as when there are no descriptors to be had
+                    threading.Event().wait(0.05)  # as when file descriptors have run out
 
     def _handle(self, client: socket.socket) -> None:
         client.settimeout(_TIMEOUT)
@@ -125,7 +128,7 @@ class InspectionServer:
 
 
 def _is_ours(client: socket.socket) -> bool:
-    """Elsewhere than on Linux, the folder's mode alone keeps others out."""
+    """Whether the client is this user. Only Linux tells; elsewhere the folder's mode must do."""
     if sys.platform != "linux":
         return True
     credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))

@@ -70,7 +70,7 @@ class Job(Generic[T_co]):
             if failure is not None:
                 explanations.record_cleanup_failure(cell, causes.capture(failure), owned.what)
             elif owned.error is not None:
-                owned.error = asyncio.CancelledError()  # without the frames that hold the actor
+                owned.error = asyncio.CancelledError()  # the old one's frames hold the actor
         elif then is not None:
             cell.enqueue((then, (self,), None, None))
         elif failure is not None:

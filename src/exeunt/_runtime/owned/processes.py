@@ -1,4 +1,4 @@
-"""A subprocess that an actor answers for."""
+"""Subprocesses that an actor owns, which end with it."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ class Process:
         self._cell.node.post(cleanup.gone, self)  # after the pipes have closed
 
     def _forget_if_read(self) -> None:
-        """An actor may run any number of commands, so a finished one must leave nothing with it."""
+        """Drop a finished command's release, since an actor may run any number of commands."""
         cleanup = self._cell.cleanup
         if cleanup is not None and all(pipe.is_closing() for pipe in self._pipes):
             with suppress(ValueError):

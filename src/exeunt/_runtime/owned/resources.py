@@ -80,7 +80,8 @@ class _Deadline:
 class AsyncResource(Reply[Any]):
     """Enters and leaves an async context manager in one task, as cancel scopes require.
 
-    As a reply, it is the value that the manager gave.
+    That task, the *keeper*, waits inside the `async with` until the actor releases the resource. As
+    a reply, this resolves to the value that the manager gave.
     """
 
     __slots__ = ("_cell", "_deadline", "_entered", "_leave_with", "_owned", "_released", "_wake")
@@ -94,7 +95,7 @@ class AsyncResource(Reply[Any]):
         self._wake = asyncio.Event()
         what = f"the keeper of {_name(manager)}"
         self._owned = OwnedTask(cell, self._keep(manager), what, self._ended)
-        # While it enters it is like a job, and is cancelled as one.
+        # Until it has entered, the actor's exit cancels it as it does a job.
         cell.need_cleanup().at_exit[self._owned] = self._owned.force_cancel
 
     @calls_actor_code
@@ -159,7 +160,7 @@ def _name(manager: object) -> str:
 
 
 def _is_only(error: BaseException, ours: BaseException | None) -> bool:
-    """Whether `error` is just what the manager was shown, perhaps wrapped by a task group."""
+    """Whether `error` is only the one that we raised in the manager, perhaps in a group."""
     if isinstance(error, BaseExceptionGroup):
         return all(_is_only(part, ours) for part in error.exceptions)
     return error is ours

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 
 
 class OwnedTask:
-    """A task beside the mailbox: a job, a resource's keeper, or an async release."""
+    """A task beside the mailbox: a job, a resource's keeper, or an async release.
+
+    It is in its actor's `Cleanup.running` until it ends, so the actor cannot settle before then.
+    Used on the actor's thread.
+
+    Args:
+        what: Names it in errors and reports.
+        on_end: Called once, when `value` or `error` is final.
+    """
 
     __slots__ = (
         "_begun",
@@ -65,7 +73,7 @@ class OwnedTask:
                 self.task.cancel()
 
     def force_cancel(self, *, fifths_used: int = 0) -> None:
-        """Cancel until it ends. The actor's release waits for it, but only for the grace."""
+        """Cancel repeatedly until it ends (X4). The release waits for it, for up to the grace."""
         if self._canceller is None:
             now = self._begun and not self.cancelled
             self.cancelled = True
@@ -91,7 +99,7 @@ class OwnedTask:
 
     @types.coroutine
     def _leased(self, work: Awaitable[Any]) -> Generator[Any, None, Any]:
-        """Await `work`. Once its actor is ending, a step that blocks is the warden's business."""
+        """Await `work`. Once it must end, each step has a lease, so the watchdog sees it block."""
         cell, steps = self._cell, _as_coroutine(work)
         too_slow = Cause("{} outlasted the grace", self.what)
         thrown: BaseException | None = None

@@ -1,4 +1,4 @@
-"""Threads that an actor answers for."""
+"""Threads that an actor owns."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class OwnedThread:
         self._calls.put(None)
 
     def _start_grace(self) -> None:
-        """The actor has released everything that could have kept this thread waiting."""
+        """Start the thread's deadline, now that all that could keep it waiting is released."""
         self._alarm = self._cell.node.deadlines.after(self._cell.grace, self._overdue)
 
     def _serve(self) -> None:
@@ -93,7 +93,10 @@ class OwnedThread:
 
 
 class Call(Reply[Any]):
-    """The reply to a call on a helper thread. The call goes on even if its waiter gives up."""
+    """The reply to a call on an owned thread. The call goes on even if its waiter gives up.
+
+    An error that no one has `retrieved` is logged when the reply is collected.
+    """
 
     __slots__ = ("_who", "given_up", "retrieved")
 
