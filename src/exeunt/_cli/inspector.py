@@ -1,4 +1,4 @@
-"""The client's side of a running program's socket."""
+"""The client of a running program's inspection server."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any
 import click
 
 from exeunt._runtime.inspection import folder
-from exeunt._text import printable
+from exeunt._text import one_line
 
-_PATIENCE = 15
+_TIMEOUT = 15
 
 
 def ask(pid: int, **request: object) -> list[dict[str, Any]]:
-    """The answer of each system in that process."""
+    """Send a request to each system in process `pid`, and return their answers."""
     answers = []
     try:
         for path in sorted(folder().glob(f"{pid}-*.sock")):
             with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
-                connection.settimeout(_PATIENCE)
+                connection.settimeout(_TIMEOUT)
                 try:
                     connection.connect(str(path))
                 except (ConnectionRefusedError, FileNotFoundError):
@@ -31,9 +31,7 @@ def ask(pid: int, **request: object) -> list[dict[str, Any]]:
                 answers.append(json.loads(lines.readline()))
     except TimeoutError:
         why = "It may be suspended, or in C code that holds the GIL."
-        raise click.ClickException(
-            f"Process {pid} did not answer in {_PATIENCE} s. {why}"
-        ) from None
+        raise click.ClickException(f"Process {pid} did not answer in {_TIMEOUT} s. {why}") from None
     except (OSError, ValueError) as error:
         raise click.ClickException(f"Process {pid} cannot be inspected: {error}") from None
     if not answers:
@@ -53,7 +51,3 @@ def activity(actor: dict[str, Any]) -> str:
     turn = actor["turn"] + "()" * actor["turn"].isidentifier()
     blocking = f", blocking at {actor['line']}" if actor["line"] else ""
     return f"{turn} for {actor['seconds']:.1f} s{blocking}"
-
-
-def one_line(text: str) -> str:
-    return printable(text.replace("\n", "\\n"))

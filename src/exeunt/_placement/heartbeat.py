@@ -1,4 +1,4 @@
-"""A watch, kept from outside a node, over the actors on it that have been told to end."""
+"""Detects a placed node that is blocked while one of its actors should be ending."""
 
 from __future__ import annotations
 
@@ -14,35 +14,37 @@ _BETWEEN_PINGS = 0.1
 
 
 class Heartbeat:
-    """A supervisor's shutdown has no deadline, and a blocked node cannot keep its children's.
+    """Pings a node until the watched actors have settled, and calls `give_up` if it is silent.
 
-    So the node is pinged, and may stay silent for as long as its most patient actor could have
-    taken to stop. It is used on the hub.
+    A supervisor's shutdown has no deadline, and a blocked node cannot enforce those of its
+    children. So the node may stay silent for as long as the slowest of `actors` is allowed to take
+    to stop. Used on the main node.
     """
 
     def __init__(
         self,
         main_node: Node,
-        population: Iterable[Cell],
+        actors: Iterable[Cell],
         ping: Callable[[], object],
         give_up: Callable[[Cell, Cause], object],
     ) -> None:
         self._main_node = main_node
-        self._population = population
+        self._actors = actors
         self._ping = ping
         self._give_up = give_up
         self._ending: dict[Cell, None] = {}
         self._alarm: alarms.Alarm | None = None  # until the next ping
         self._silence: Deadline | None = None  # until its answer
 
-    def keep(self, cell: Cell) -> None:
+    def watch(self, cell: Cell) -> None:
+        """`cell` has been told to end. Keep pinging until it has settled."""
         self._ending[cell] = None
         if self._alarm is None and self._silence is None:
             self.answered()
 
     def answered(self) -> None:
         self.end()
-        self._alarm = self._main_node.alarms.after(_BETWEEN_PINGS, self._ask)
+        self._alarm = self._main_node.alarms.after(_BETWEEN_PINGS, self._send_ping)
 
     def end(self) -> None:
         alarms.cancel(self._alarm)
@@ -50,10 +52,10 @@ class Heartbeat:
             self._silence.cancel()
         self._alarm = self._silence = None
 
-    def _ask(self) -> None:
+    def _send_ping(self) -> None:
         self._alarm = None
         if self._oldest() is not None:
-            patience = max((cell.patience for cell in list(self._population)), default=0) or inf
+            patience = max((cell.patience for cell in list(self._actors)), default=0) or inf
             if patience < inf:
                 silent = partial(self._silent, patience)
                 self._silence = Deadline(self._main_node, patience, silent)

@@ -29,6 +29,8 @@ _RETRY = object()
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """A `Supervisor`'s arguments, checked."""
+
     specs: tuple[Spec[Any], ...] = ()
     strategy: Strategy = "one_for_one"
     max_restarts: int | None = 3
@@ -65,33 +67,14 @@ class Plan:
 
 
 class OrderedChildren(Children):
+    """The children of a `Supervisor`. Each operation is one turn, and waits for its outcome."""
+
     def __init__(self, ctx: Context[Any], plan: Plan) -> None:
         super().__init__(ctx, plan.max_restarts, plan.period)
         self._plan = plan
         self._significant: set[Child] = set()  # those that are running or about to
         # Of forgotten children, the actors that a new child with the same id must wait for.
         self._lingering: dict[Hashable, Cell] = {}
-
-    async def start(self) -> None:
-        taken = {id_of(spec) for spec in self._plan.specs}
-        for spec in self._plan.specs:
-            child = self.new_child(spec)
-            while id_of(spec) is None and child.id in taken:
-                child = self.new_child(spec)
-            try:
-                await self._launch(child)
-            except START_ERRORS:
-                break
-            self.children[child.id] = child
-        else:
-            return
-        await self.stop()
-        self.abort_start(child)
-
-    async def stop(self) -> None:
-        self.pass_buffers_up()
-        for child in reversed(list(self.children.values())):
-            await self._stop(child)
 
     async def add(self, spec: Spec[Any]) -> Ref[Any]:
         self._plan.check_child(spec)
@@ -111,7 +94,7 @@ class OrderedChildren(Children):
     async def terminate(self, key: Hashable, reason: ExitReason) -> None:
         child = self._known(key)
         child.wanted = False
-        await self._stop(child, reason)
+        await self.stop_child(child, reason)
         self._retire(child)
 
     async def restart(self, key: Hashable) -> Ref[Any]:
@@ -119,6 +102,10 @@ class OrderedChildren(Children):
 
     def delete(self, key: Hashable) -> None:
         self._forget(self._stopped(key))
+
+    def child_ready(self, child: Child) -> None:
+        if child.spec._settings.significant:
+            self._significant.add(child)
 
     def child_exited(self, child: Child, cell: Cell) -> None:
         self.cell.tell_self(self.supervise, child, cell)
@@ -139,23 +126,23 @@ class OrderedChildren(Children):
         if not self.allows_restart(failed):
             return
         group = restart_group(self._plan.strategy, self.children.values(), failed)
-        ticket = object()
+        token = object()
         for child in group:
             if child.spec._settings.restart != "temporary":
-                child.wanted, child.ticket = True, ticket
+                child.wanted, child.restart_token = True, token
         for child in reversed(group):
             if child.running:  # as in OTP, they do not wait for the one that failed to settle
-                await self._stop(child)
-            if child.ticket is not ticket:
+                await self.stop_child(child)
+            if child.restart_token is not token:
                 self._retire(child)
         if delay := failed.backoff():
-            self.ctx.tell_after(delay, self.resume, group, ticket)
+            self.ctx.tell_after(delay, self.resume, group, token)
         else:
-            await self.resume(group, ticket)
+            await self.resume(group, token)
 
-    async def resume(self, group: Sequence[Child], ticket: object) -> None:
+    async def resume(self, group: Sequence[Child], token: object) -> None:
         """Start the children of a restart, except any that were terminated while it waited."""
-        due = [child for child in group if child.ticket is ticket]
+        due = [child for child in group if child.restart_token is token]
         for child in due:
             if not await self._await_predecessor(child):
                 return
@@ -164,46 +151,37 @@ class OrderedChildren(Children):
                 await self._launch(child, replacing=True)
             except START_ERRORS:
                 for later in due:
-                    later.ticket = None
+                    later.restart_token = None
                 # Through the mailbox, so that a shutdown can get in between two attempts.
-                child.ticket = _RETRY
+                child.restart_token = _RETRY
                 self.cell.tell_self(self.retry, child)
                 return
 
     async def retry(self, child: Child) -> None:
-        if child.ticket is _RETRY:
+        if child.restart_token is _RETRY:
             await self._restart(child)
             return
         # It was terminated meanwhile, and with it went the restart of those after it.
         for other in list(self.children.values()):
-            if not other.running and other.ticket is None:
+            if not other.running and other.restart_token is None:
                 self._retire(other)
 
     async def _launch(self, child: Child, *, replacing: bool = False) -> Ref[Any]:
         if not await self._await_predecessor(child):
             assert child.cell is not None
             raise stuck_error(child.cell)
-        try:
-            await child.launch()
-        except START_ERRORS as error:
-            child.failed_to_start(error)
-            raise
-        if child.spec._settings.significant:
-            self._significant.add(child)
-        return child.started(replacing=replacing)
+        return await self.start_child(child, replacing=replacing)
 
     async def _await_predecessor(self, child: Child) -> bool:
-        """V4: a replacement never runs beside what it replaces."""
+        """Wait until the child's last actor has settled (V4).
+
+        If that is stuck, end the supervisor and return `False`.
+        """
         cell = child.cell
         if cell is None or cell.life.phase is SETTLED or await SettledWait(cell):
             return True
         self.end_as_stuck(cell)
         return False
-
-    async def _stop(self, child: Child, reason: ExitReason = SHUTDOWN) -> None:
-        if child.cell is not None:
-            child.shut_down(reason)
-            await SettledWait(child.cell)
 
     def _retire(self, child: Child) -> None:
         child.give_up()
@@ -226,6 +204,6 @@ class OrderedChildren(Children):
 
     def _stopped(self, key: Hashable) -> Child:
         child = self._known(key)
-        if child.running or child.ticket:
+        if child.running or child.restart_token:
             raise refusal(self.cell, key, "running" if child.running else "restarting")
         return child

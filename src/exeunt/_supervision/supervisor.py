@@ -28,7 +28,8 @@ class BaseSupervisor(Actor):
 
     @classmethod
     def _exeunt_check(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Our own constructors only check and store. A subclass's may do anything, so it must wait.
+        # Check the arguments early by running our own constructors, which only check and store.
+        # A subclass's may have side effects, so it runs only at the start.
         if cls.__init__.__module__.startswith(f"{__package__}."):
             cls.__init__(object.__new__(cls), *args, **kwargs)
 
@@ -58,10 +59,10 @@ class Supervisor(BaseSupervisor):
 
     async def on_start(self) -> None:
         self.__children = OrderedChildren(self.ctx, self.__plan)
-        await self.__children.start()
+        await self.__children.start(self.__plan.specs)
 
     async def on_stop(self, reason: ExitReason, /) -> None:
-        await self.__children.stop()
+        await self.__children.stop_in_reverse()
 
     @refuses
     async def start_child(self, spec: Spec[A]) -> Ref[A]:

@@ -1,4 +1,4 @@
-"""Children that have nothing to do with each other, so that no one waits for another's turn."""
+"""Independent children, which start, restart and stop without waiting for one another."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from exeunt._runtime import (
     stuck_error,
 )
 from exeunt._supervision.child import Child, id_of, refusal
-from exeunt._supervision.children import START_ERRORS, Children
+from exeunt._supervision.children import Children
 
 _BETWEEN_YIELDS = 500
 
@@ -35,9 +35,11 @@ def check_child(spec: Spec[Any]) -> None:
 
 
 class UnorderedChildren(Children):
-    """Every method is a short plain turn. What takes time comes back through the mailbox.
+    """The children of a `DynamicSupervisor` or a `Pool`.
 
-    A child stays in `children`, and counts toward the limit, until its last actor has settled.
+    While the supervisor runs, no turn of it awaits: the outcome of a start or a stop comes back
+    through the mailbox. A child stays in `children`, and counts toward the limit, until its last
+    actor has settled.
     """
 
     def __init__(
@@ -45,11 +47,9 @@ class UnorderedChildren(Children):
     ) -> None:
         super().__init__(ctx, max_restarts, period)
         self._max_children = max_children
-        self._leaving: set[Child] = set()
+        self._leaving: set[Child] = set()  # removed, but not yet settled
+        # Calls of `add` that wait for the child with their id to finish starting or leaving.
         self._waiting: dict[Child, list[tuple[Spec[Any], Deferred[Ref[Any]], bool]]] = {}
-
-    def child_ready(self, child: Child) -> None:
-        """A child has started, for the first time or again."""
 
     def child_gone(self, child: Child) -> None:
         """A child has been removed."""
@@ -58,7 +58,7 @@ class UnorderedChildren(Children):
         return [child for child in self.children.values() if child not in self._leaving]
 
     def add(self, spec: Spec[Any], answer: Deferred[Ref[Any]], *, share: bool) -> None:
-        """Start a child. With `share`, a child that has its id already is as good."""
+        """Start a child. With `share`, answer with the child that has its id, if there is one."""
         holder = self.children.get(id_of(spec))
         cell = holder.cell if holder else None
         if holder is None:
@@ -89,32 +89,12 @@ class UnorderedChildren(Children):
             SettledWait(child.cell)._join(partial(answer.reply, None))
 
     def refuse(self, key: Hashable) -> Exception:
-        """A child that is not running is forgotten, so none can be restarted or deleted."""
+        """The error for `restart_child` or `delete_child`, since stopped children are not kept."""
         child = self.find(key)
         if child is None or child in self._leaving:
             return refusal(self.cell, key, "not_found")
         restarting = child.wanted and not child.running
         return refusal(self.cell, key, "restarting" if restarting else "running")
-
-    async def start_in_order(self, specs: list[Spec[Any]]) -> None:
-        """A first start, by rule V2."""
-        for spec in specs:
-            child = self.new_child(spec)
-            try:
-                await child.launch()
-            except START_ERRORS as error:
-                child.failed_to_start(error)
-                break
-            self.children[child.id] = child
-            child.started(replacing=False)
-            self.child_ready(child)
-        else:
-            return
-        for started in reversed(self.children.values()):
-            started.shut_down()
-            assert started.cell is not None
-            await SettledWait(started.cell)
-        self.abort_start(child)
 
     async def stop(self) -> None:
         self.pass_buffers_up()
@@ -175,20 +155,20 @@ class UnorderedChildren(Children):
 
     def _restart(self, child: Child) -> None:
         if self.allows_restart(child):
-            child.ticket = ticket = object()
-            go_on = partial(self.cell.tell_self, self._back_off, child, ticket, child.backoff())
+            child.restart_token = token = object()
+            go_on = partial(self.cell.tell_self, self._back_off, child, token, child.backoff())
             if child.cell is None:
                 go_on()
             else:
                 SettledWait(child.cell)._join(go_on)
 
-    def _back_off(self, child: Child, ticket: object, delay: float) -> None:
-        if child.ticket is not ticket:
+    def _back_off(self, child: Child, token: object, delay: float) -> None:
+        if child.restart_token is not token:
             return
         if child.cell is not None and child.cell.stuck:
             self.end_as_stuck(child.cell)
         elif delay:
-            self.ctx.tell_after(delay, self._back_off, child, ticket, 0)
+            self.ctx.tell_after(delay, self._back_off, child, token, 0)
         else:
             self._launch(child, None)
 

@@ -1,4 +1,4 @@
-"""The process that made the system, where everything is exported."""
+"""Instrumentation in the process that made the system, which exports all spans and metrics."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import metrics, trace
 
 from exeunt import System
-from exeunt._placement.codec import Fragile
+from exeunt._placement.codec import WithFallback
 from exeunt._runtime import walk
 from exeunt.events import ActorExited, ChildRestarted, Event
 from exeunt.otel._export import export, sdk_behind
@@ -43,6 +43,8 @@ def instrument(
 
 
 class _InHost(Tracing):
+    """The system's tracer. It is pickled for a worker as an `InWorker` with the same sampler."""
+
     def __init__(self, provider: trace.TracerProvider | None, meter: metrics.Meter) -> None:
         self._provider = provider
         self.tracer = trace.get_tracer("exeunt", tracer_provider=provider)
@@ -54,7 +56,8 @@ class _InHost(Tracing):
         meter.create_observable_up_down_counter(
             "exeunt.mailbox.size", [self._mailboxes], "{message}"
         )
-        self._far: dict[object, int] = {}  # what each actor in a worker had left at its last turn
+        # The mailbox size of each actor in a worker, as of its last turn.
+        self._remote_backlogs: dict[object, int] = {}
 
     def receive(self, report: tuple[Any, ...]) -> None:
         match report:
@@ -66,13 +69,13 @@ class _InHost(Tracing):
                     and cell.packer
                     and not cell.dead
                 ):
-                    self._far[key] = backlog
+                    self._remote_backlogs[key] = backlog
                 else:
-                    self._far.pop(key, None)
+                    self._remote_backlogs.pop(key, None)
             case ("span", data):
                 try:
                     export(data, self._tracer_of(*data["instrumentation_scope"]))
-                except Exception:  # which must not be taken for a fault of the worker's channel
+                except Exception:  # or it would be taken for a fault of the worker's channel
                     log.exception("The tracer provider failed on a worker's span")
 
     def count(self, event: Event) -> None:
@@ -83,18 +86,20 @@ class _InHost(Tracing):
                 "exeunt.reason": type(event.reason).__name__,
             }
             (self._exits if isinstance(event, ActorExited) else self._restarts).add(1, attributes)
-            self._far.pop(cell.key, None)
+            self._remote_backlogs.pop(cell.key, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         sdk = sdk_behind(self._tracer_of("exeunt"))
-        return InWorker, (Fragile(sdk.sampler, None) if sdk else None,)
+        return InWorker, (WithFallback(sdk.sampler, None) if sdk else None,)
 
     def _tracer_of(self, scope: str, version: str | None = None) -> trace.Tracer:
-        """Looked up anew, since the global provider may be set after `instrument`."""
+        """Get a tracer anew each time, since the global provider may be set after `instrument`."""
         return trace.get_tracer(scope, version, self._provider)
 
     def _mailboxes(self, options: object) -> Iterable[metrics.Observation]:
         sizes = Counter[str]()
         for cell, _ in walk(self.main_node.root.children if hasattr(self, "main_node") else ()):
-            sizes[cell.table.cls.__name__] += cell.backlog_size() or self._far.get(cell.key, 0)
+            sizes[cell.table.cls.__name__] += cell.backlog_size() or self._remote_backlogs.get(
+                cell.key, 0
+            )
         return [metrics.Observation(size, {_CLASS: cls}) for cls, size in sizes.items()]

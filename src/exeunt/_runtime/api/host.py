@@ -27,12 +27,17 @@ if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.node import Node
     from exeunt._runtime.messaging.reply import Reply
 
-_LOOK_EVERY = 0.05
+_POLL_INTERVAL = 0.05
 _UNTRACKED_GRACE = 1.0
 
 
 class Host:
-    """The thread is a daemon, so that a blocked handler cannot keep the program alive."""
+    """Runs a system's main node on a background thread, for a plain `with System()`.
+
+    The thread is a daemon, so that a blocked handler cannot keep the program alive. It sets `node`
+    or `_failure` once. The caller's thread starts and finishes it, and may get a Ctrl-C at any
+    line.
+    """
 
     node: Node
 
@@ -42,8 +47,8 @@ class Host:
         self._pid = os.getpid()
         self._closing: Reply[None] | None = None
         self._failure: BaseException | None = None
-        # A Ctrl-C that lands in an Event or a Future can leave its lock held. This has none.
-        self._news: SimpleQueue[None] = SimpleQueue()
+        # A Ctrl-C that lands in an Event or a Future can leave its lock held, but not here.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(
             target=self._serve, args=(make_node,), name="exeunt", daemon=True
         )
@@ -81,13 +86,13 @@ class Host:
             raise interrupt
 
     def _shut_down(self) -> None:
-        """It can be interrupted anywhere, and called again."""
+        """Begin the shutdown and wait for it. It can be interrupted anywhere, and called again."""
         if self._pid == os.getpid() and self._await_start():
             node = self.node
             if self._closing is None:
                 node.root.closing = True
                 closing = ShutdownReply(node)
-                closing._join(partial(self._news.put, None))
+                closing._join(partial(self._wakeups.put, None))
                 closing._join(self._stop_loop)  # also if this thread has given up on it by then
                 node.call_urgently(node.root.shut_down, closing)
                 self._closing = closing
@@ -98,15 +103,15 @@ class Host:
             self._closing.result()
 
     def _await_start(self) -> bool:
-        """Returns whether there is a node."""
+        """Wait for the thread to make its node. Returns whether there is one."""
         while not hasattr(self, "node") and self._failure is None:
-            if not self._await_news() and self._thread.ident is None:
+            if not self._await_wakeup() and self._thread.ident is None:
                 return False  # the thread was never started
         return self._failure is None
 
-    def _await_news(self) -> bool:
+    def _await_wakeup(self) -> bool:
         try:
-            self._news.get(timeout=_LOOK_EVERY)
+            self._wakeups.get(timeout=_POLL_INTERVAL)
         except Empty:
             return False
         return True
@@ -124,7 +129,7 @@ class Host:
         """Wait for `closing`, but not on a thread that has stopped answering."""
         unanswered: list[float] = []  # since when
         while not closing._outcome:
-            if self._await_news():
+            if self._await_wakeup():
                 continue
             if since := unanswered[:1]:
                 self._check_blocked(*since)
@@ -159,7 +164,7 @@ class Host:
             self._failure = error
             return
         finally:
-            self._news.put(None)
+            self._wakeups.put(None)
         serve_until(loop, lambda: not self._serving)
         if not node.root.children:
             end_untracked(loop)
@@ -167,7 +172,10 @@ class Host:
 
 
 def keep_from_forks(loop: asyncio.AbstractEventLoop) -> asyncio.AbstractEventLoop:
-    """For a loop of our own. Closing it in a fork would also deafen the parent's copy."""
+    """Mark a loop of ours as closed in any fork, and return it.
+
+    A real `close()` there would unregister the parent's sockets too, since they share a selector.
+    """
 
     def let_go(loop: Any) -> None:
         for name in ("_ssock", "_csock"):
@@ -180,7 +188,7 @@ def keep_from_forks(loop: asyncio.AbstractEventLoop) -> asyncio.AbstractEventLoo
     return loop
 
 
-@calls_actor_code  # in tasks that an actor has made for itself
+@calls_actor_code  # the loop runs any tasks that an actor has made for itself
 def serve_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -> None:
     """Run `loop` until it is stopped with `finished()` true. A stray task cannot end it sooner."""
     while not finished():
@@ -191,7 +199,7 @@ def serve_until(loop: asyncio.AbstractEventLoop, finished: Callable[[], bool]) -
 
 
 def end_untracked(loop: asyncio.AbstractEventLoop) -> None:
-    """What `asyncio.run` does at its end, but with a deadline."""
+    """Cancel leftover tasks and close async generators, as `asyncio.run` does, with a deadline."""
     if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()

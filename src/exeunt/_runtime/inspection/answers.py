@@ -1,4 +1,4 @@
-"""What an inspector can be asked. Each answer is JSON, and none changes anything."""
+"""The answers to `exeunt tree`, `top` and `why`. Each is JSON, and none changes anything."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 HISTORY = 1000
 MOST_ROWS = 1000
 _RECENT = 20
-_PATIENCE = 0.7
+_SURVEY_TIMEOUT = 0.7
 
 
 class _Row(NamedTuple):
@@ -41,6 +41,8 @@ _ORDERS: dict[str, Callable[[_Row], Any]] = {
 
 
 class Answers:
+    """Answers requests on the inspection server's thread, and keeps a history of exits for them."""
+
     def __init__(self, main_node: Node, loop_watchdog: LoopWatchdog) -> None:
         self._main_node = main_node
         self._loop_watchdog = loop_watchdog
@@ -71,10 +73,10 @@ class Answers:
         return {"error": "That is no request. Ask for 'tree', 'top' or 'why'."}
 
     def _top(self, sort: str, limit: int, match: str, chosen: object) -> dict[str, Any]:
-        """Sorted here, so that only a screenful crosses the socket."""
+        """The first `limit` rows. They are sorted here, so that only a screenful is sent."""
         origin, _, number = str(chosen).rpartition("/")
         key = (origin, int(number)) if number.isdecimal() else None
-        rows = list(self._rows(self._loop_watchdog.survey(_PATIENCE, key)))
+        rows = list(self._rows(self._loop_watchdog.survey(_SURVEY_TIMEOUT, key)))
         states = Counter(_state(row.cell) for row in rows)
         selected = [row for row in rows if row.cell.key == key] if key else []
         if match := match.lower():
@@ -98,7 +100,7 @@ class Answers:
         return {"exit": _exit(*max(found, key=_when)) if found else None, "alive": alive}
 
     def _survey(self) -> Survey:
-        return self._loop_watchdog.survey(_PATIENCE)
+        return self._loop_watchdog.survey(_SURVEY_TIMEOUT)
 
     def _rows(self, survey: Survey) -> Iterator[_Row]:
         placements = ["main"]  # by depth

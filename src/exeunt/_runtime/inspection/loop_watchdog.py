@@ -1,4 +1,4 @@
-"""Watches one process's nodes from a thread, and gathers what its workers say of theirs."""
+"""Detects blocked event loops, and takes *surveys*: what each actor is doing, in any process."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Key: TypeAlias = tuple[str, int]
 
-_LOOK_EVERY = 0.025
+_POLL_INTERVAL = 0.025
 _REPORT_EVERY = 0.4  # from a worker that is too blocked to hear a request
 
 
@@ -33,7 +33,7 @@ class Details(NamedTuple):
     turn: str | None = None
     seconds: float | None = None
     placement: str | None = None  # if it has one of its own
-    line: str | None = None  # at which it keeps its node's thread
+    line: str | None = None  # where it is blocking its node's thread
     waiting_on: str | None = None
     stack: str | None = None
 
@@ -44,10 +44,12 @@ NOTHING = Details()
 
 
 class LoopWatchdog:
-    """A node is blocked for as long as it leaves a ping unanswered.
+    """A thread that pings this process's nodes. One is blocked while its ping is unanswered.
+
+    It reads cells without a lock while their threads change them, so any reading may be stale.
 
     Args:
-        report: In a worker, sends a survey to the host. It is called on the lookout's thread.
+        report: In a worker, sends a survey to the host. It is called on the watchdog's thread.
     """
 
     def __init__(self, main_node: Node, report: Callable[[Survey], object] | None = None) -> None:
@@ -55,31 +57,36 @@ class LoopWatchdog:
         self._report = report
         self._pinged: dict[Node, float] = {}
         self._suspect: Cell | None = None
-        self.announced: Cell | None = None  # for as long as it keeps the hub
+        self.announced: Cell | None = None  # reported as blocking the main node, and still is
         self._suspected_at = self._reported = 0.0
         self._asked: tuple[float, Key | None] | None = None
         self._wake = threading.Event()
-        self._over = False
-        self._thread = threading.Thread(target=self._watch, name="exeunt lookout", daemon=True)
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._watch, name="exeunt loop watchdog", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:
-        self._over = True
+        self._closed = True
         self._wake.set()
         self._thread.join(1)
 
     def ask(self, patience: float, chosen: Key | None) -> None:
-        """The host wants a report."""
+        """In a worker: have the watchdog's thread take a survey and report it."""
         self._asked = patience, chosen
         self._wake.set()
 
     def survey(self, patience: float, chosen: Key | None = None) -> Survey:
-        """With the stack of `chosen`. A worker that takes over `patience` is left out."""
+        """The details of the actors here and in workers, with the stack of `chosen`.
+
+        It blocks for up to `patience` seconds. A worker that takes longer is left out.
+        """
         main_node, began = self._main_node, monotonic()
         workers = list(main_node.workers)
         for worker in workers:
             main_node.post(worker.request_survey, 0.6 * patience, chosen)
-        blockers = {node.blocker() for node in self._nodes() if self._held_for(node)}
+        blockers = {node.blocker() for node in self._nodes() if self._blocked_for(node)}
         found: Survey = {}
         for cell, _ in walk(main_node.cells_at_top()):
             notable = cell.busy or cell.backlog_size() or (cell.record and cell.record.restarts)
@@ -90,18 +97,18 @@ class LoopWatchdog:
         for worker in workers:
             while worker.surveyed_at < began and monotonic() < began + patience:
                 if (
-                    self._over
+                    self._closed
                     or worker not in main_node.workers
-                    or self._held_for(main_node) > BLOCKED
+                    or self._blocked_for(main_node) > BLOCKED
                 ):
                     break
                 threading.Event().wait(0.005)
             if worker.surveyed_at > began - 2 * _REPORT_EVERY:
-                for key, far in worker.survey.items():
-                    near, details = found.get(key, NOTHING), Details(*far)
+                for key, remote in worker.survey.items():
+                    local, details = found.get(key, NOTHING), Details(*remote)
                     found[key] = details._replace(
-                        restarts=near.restarts or details.restarts,
-                        placement=near.placement or details.placement,
+                        restarts=local.restarts or details.restarts,
+                        placement=local.placement or details.placement,
                     )
         return found
 
@@ -110,7 +117,7 @@ class LoopWatchdog:
         running = runner.coroutine if runner is not None else None
         since = runner.since if runner is not None and running is not None else None
         name = turn.name if turn is not None and cell.in_turn() else "a job" if blocks else None
-        seconds = self._held_for(node) if since is None else node.loop.time() - since
+        seconds = self._blocked_for(node) if since is None else node.loop.time() - since
         placement = cell.settings.placement
         details = Details(
             cell.backlog_size(),
@@ -138,21 +145,21 @@ class LoopWatchdog:
         return details
 
     def _watch(self) -> None:
-        while not self._over:
+        while not self._closed:
             try:
-                self._look()
+                self._poll()
             except Exception:  # what it reads may change under it
                 log.debug("The lookout has missed a look", exc_info=True)
-            self._wake.wait(_LOOK_EVERY)
+            self._wake.wait(_POLL_INTERVAL)
             self._wake.clear()
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         main_node = self._main_node
         for node in self._nodes():
             if node not in self._pinged and (node is main_node or node.current is not None):
                 self._pinged[node] = monotonic()
                 node.post(self._pinged.pop, node, None)
-        blocked = self._held_for(main_node) > BLOCKED
+        blocked = self._blocked_for(main_node) > BLOCKED
         asked, self._asked = self._asked, None
         if self._report is None:
             self._follow_blocker()
@@ -161,15 +168,18 @@ class LoopWatchdog:
             self._reported = monotonic()
 
     def _follow_blocker(self) -> None:
-        """Many short turns can keep a ping waiting too, but none of those is to blame."""
+        """Report an actor that has blocked the main node for too long.
+
+        Many short turns can delay a ping too, so the same actor must be found there throughout.
+        """
         main_node = self._main_node
-        cell = main_node.blocker() if self._held_for(main_node) else None
+        cell = main_node.blocker() if self._blocked_for(main_node) else None
         if cell is not self._suspect:
             self._suspect, self._suspected_at, self.announced = cell, monotonic(), None
-        held = monotonic() - self._suspected_at + _LOOK_EVERY
-        if cell is not None and cell is not self.announced and held > BLOCKED:
+        elapsed = monotonic() - self._suspected_at + _POLL_INTERVAL
+        if cell is not None and cell is not self.announced and elapsed > BLOCKED:
             self.announced, details = cell, self._details(cell, True, False)
-            main_node.emit(LoopBlocked(cell.ref, details.turn or "", held, details.line))
+            main_node.emit(LoopBlocked(cell.ref, details.turn or "", elapsed, details.line))
             log.warning(
                 "%s is keeping the event loop, at %s. Move blocking work to ctx.run_in_thread().",
                 *(printable(str(cell)), printable(details.line or "")),
@@ -178,6 +188,6 @@ class LoopWatchdog:
     def _nodes(self) -> list[Node]:
         return [self._main_node, *list(self._main_node.threads)]
 
-    def _held_for(self, node: Node) -> float:
-        held = monotonic() - self._pinged.get(node, float("inf"))
-        return held if held > _LOOK_EVERY else 0.0
+    def _blocked_for(self, node: Node) -> float:
+        elapsed = monotonic() - self._pinged.get(node, float("inf"))
+        return elapsed if elapsed > _POLL_INTERVAL else 0.0

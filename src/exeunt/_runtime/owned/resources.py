@@ -74,13 +74,14 @@ class _Deadline:
             f"Cancelled after {seconds(cell.grace)}. For more time, raise shutdown_timeout."
         )
         explanations.record_cleanup_failure(cell, causes.capture(error), owned.what)
-        owned.insist(fifths_used=4)  # it has had its grace, and gets only a moment to unwind
+        owned.force_cancel(fifths_used=4)  # it has had its grace, and gets only a moment to unwind
 
 
 class AsyncResource(Reply[Any]):
     """Enters and leaves an async context manager in one task, as cancel scopes require.
 
-    As a reply, it is the value that the manager gave.
+    That task, the *keeper*, waits inside the `async with` until the actor releases the resource. As
+    a reply, this resolves to the value that the manager gave.
     """
 
     __slots__ = ("_cell", "_deadline", "_entered", "_leave_with", "_owned", "_released", "_wake")
@@ -94,8 +95,8 @@ class AsyncResource(Reply[Any]):
         self._wake = asyncio.Event()
         what = f"the keeper of {_name(manager)}"
         self._owned = OwnedTask(cell, self._keep(manager), what, self._ended)
-        # While it enters it is like a job, and is cancelled as one.
-        cell.need_cleanup().at_exit[self._owned] = self._owned.insist
+        # Until it has entered, the actor's exit cancels it as it does a job.
+        cell.need_cleanup().at_exit[self._owned] = self._owned.force_cancel
 
     @calls_actor_code
     async def _keep(self, manager: AbstractAsyncContextManager[Any]) -> None:
@@ -105,14 +106,14 @@ class AsyncResource(Reply[Any]):
                 if self._owned.cancelled or cell.life.phase >= PUBLISHED:
                     self._leave_with = cell.need_cleanup().rollback()
                 else:
-                    await self._hold(value)
+                    await self._wait_for_release(value)
                 if self._leave_with is not None:
                     raise self._leave_with
         except BaseException as error:
             if not _is_only(error, self._leave_with):
                 raise
 
-    async def _hold(self, value: object) -> None:
+    async def _wait_for_release(self, value: object) -> None:
         cleanup = self._cell.need_cleanup()
         self._entered = True
         cleanup.at_exit.pop(self._owned, None)
@@ -159,7 +160,7 @@ def _name(manager: object) -> str:
 
 
 def _is_only(error: BaseException, ours: BaseException | None) -> bool:
-    """Whether `error` is just what the manager was shown, perhaps wrapped by a task group."""
+    """Whether `error` is only the one that we raised in the manager, perhaps in a group."""
     if isinstance(error, BaseExceptionGroup):
         return all(_is_only(part, ours) for part in error.exceptions)
     return error is ours

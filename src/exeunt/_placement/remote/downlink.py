@@ -1,4 +1,4 @@
-"""The channel to a worker process, at the end that started it."""
+"""The host's end of the channel to a worker."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from exeunt._placement import codec, inheritance
-from exeunt._placement.backlog import Backlog, Frame
-from exeunt._placement.channel import Channel, Key, Transport
+from exeunt._placement import codec
 from exeunt._placement.deadline import Deadline
+from exeunt._placement.frames import Frame, Key
 from exeunt._placement.heartbeat import Heartbeat
-from exeunt._placement.proxy import Proxy
-from exeunt._placement.watchdog import ProcessWatchdog, Watched
+from exeunt._placement.remote import inheritance
+from exeunt._placement.remote.backlog import Backlog
+from exeunt._placement.remote.channel import Channel, Transport
+from exeunt._placement.remote.proxy import Proxy
+from exeunt._placement.remote.watchdog import ProcessWatchdog, Watched
 from exeunt._rules.lifecycle import PUBLISHED, SETTLED, STARTING
 from exeunt._rules.reasons import KILLED, NO_CONNECTION, ExitReason, Failure
 from exeunt._runtime import (
@@ -42,7 +44,7 @@ from exeunt._runtime import (
 )
 
 _EXIT_GRACE = 2.0  # for a worker that has no actor left
-_LOOK_EVERY = 0.005
+_POLL_INTERVAL = 0.005
 _SMALLEST_SWEEP = 64
 
 
@@ -57,8 +59,8 @@ class Worker(Transport, Watched, Protocol):
     def kill(self) -> None: ...
 
 
-class Placed(Proxy):
-    """The proxy of the actor that a process is started for."""
+class RootProxy(Proxy):
+    """The proxy of the actor that a worker is started for. Its start launches the worker."""
 
     __slots__ = ()
 
@@ -73,8 +75,8 @@ class Placed(Proxy):
 
     @staticmethod
     def interface_of(spec: Spec[Any]) -> HandlerTable:
-        kind: HandlerTable = spec._table.cls._exeunt_cell.interface_of(spec)
-        return kind
+        table: HandlerTable = spec._table.cls._exeunt_cell.interface_of(spec)
+        return table
 
     def begin(self) -> None:
         assert self.start is not None and self.start.spec is not None
@@ -84,7 +86,7 @@ class Placed(Proxy):
         self._catch_up()
 
     def _catch_up(self) -> None:
-        """Now that it has a process, or never will, take what has come meanwhile."""
+        """Make the calls that were put off, now that it has a process or never will."""
         early, self._early = self._early, None
         for action in early or ():
             action()
@@ -95,44 +97,50 @@ class Placed(Proxy):
         elif operation is spawning.grant:
             operation(self)
         elif operation is spawning.refuse:
-            self.let_go()
+            self.detach()
             operation(self, *args)
             self._catch_up()
         elif operation is signals.kill:
             self.logs = True
             self.end(KILLED, Cause("killed", earlier=args[0]))
-            self.let_go()
+            self.detach()
             self._catch_up()
         else:
             self._early.append(partial(self.do, operation, *args))
 
 
 class Downlink(Channel):
-    """Keeps a proxy of every actor in the worker, so that each is accounted for if it is lost."""
+    """Runs one worker, from its launch until its process is gone.
+
+    It keeps a proxy of every actor in the worker, so that each gets its exit if the worker is lost.
+
+    Args:
+        start: Starts the process, and returns the transport to it.
+    """
 
     def __init__(self, main_node: Node, limit: int, start: Callable[[Downlink], Worker]) -> None:
         super().__init__(main_node, limit)
         self.backlog = Backlog(self._take_back)
         self._start = start
-        self._root: Placed
+        self._root: RootProxy
         self._worker: Worker | None = None
         self._watchdog: ProcessWatchdog | None = None
         self._heartbeat: Heartbeat | None = None
-        self._population: dict[Proxy, None] = {}
-        self._buffers: dict[str, RestartBuffer] = {}
+        self._actors: dict[Proxy, None] = {}  # those in the worker that have not settled
+        self._buffers: dict[str, RestartBuffer] = {}  # kept for the worker's names
         self._sweep_buffers_at = _SMALLEST_SWEEP
         self._ending: tuple[ExitReason, Cause] | None = None  # if this end has decided it
         self._exit_alarm: alarms.Alarm | None = None
-        self._overdue: Deadline | None = None
+        self._overdue: Deadline | None = None  # set once the process has been killed
         self._dismiss_by = 0.0
-        self._has_read_all = False  # the worker has, since its last actor settled
+        self._has_read_all = False  # the worker has echoed the `sync` after its last actor
         self.survey: dict[Key, Any] = {}
         self.surveyed_at = 0.0
 
-    def launch(self, root: Placed, spec: Spec[Any]) -> None:
+    def launch(self, root: RootProxy, spec: Spec[Any]) -> None:
         main_node = self.main_node
         self._root = self.proxies[root.key] = main_node.known[root.key] = root
-        self._population[root] = None
+        self._actors[root] = None
         try:
             spec = Spec(
                 spec._table, spec._args, spec._kwargs, replace(spec._settings, placement=None)
@@ -148,34 +156,34 @@ class Downlink(Channel):
                 main_node.tracer,
                 main_node.inspector is not None,
             )
-            cargo = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
-            heritage = inheritance.gather()
+            payload = codec.pack((spec, *setting), f"The spec of {root}", self.limit)
+            inherited = inheritance.gather()
             self.transport = self._worker = worker = self._start(self)
         except Exception as error:
             root.raised = panic = causes.capture(error)
             self._close(panic, causes.of_panic(panic, "its placement"))
-            self._let_go()
+            self._detach_proxies()
             return
-        self._watchdog = ProcessWatchdog(worker, root, self._population, self.kill)
+        self._watchdog = ProcessWatchdog(worker, root, self._actors, self.kill)
         ping = partial(self.send, "ping")
-        self._heartbeat = Heartbeat(main_node, self._population, ping, self._give_up)
+        self._heartbeat = Heartbeat(main_node, self._actors, ping, self._give_up)
         main_node.workers[self] = None
-        self.send("prepare", heritage)
+        self.send("prepare", inherited)
         main_node.subscribers.on_wanted[self._want_dead_letters] = None
         if main_node.subscribers.wanted:
             self._want_dead_letters()
         for holder in main_node.names.holders.values():
             self._send_name(holder)
         main_node.names.followers.append(self._send_name)
-        parent = self.introduce(root.parent) if root.parent else None
-        self.send("boot", root.key, parent, self.to_wire(cargo))
+        parent = self.export_cell(root.parent) if root.parent else None
+        self.send("boot", root.key, parent, self.to_wire(payload))
 
     def gone(self, reason: ExitReason, what: str) -> None:
-        """The process and its descendants are no more. `what` says what became of it."""
+        """The process and its descendants have ended. `what` says how, for the actors' causes."""
         if self._overdue is not None:
             self._overdue.cancel()
         self._close(*self._ending or (reason, Cause("{}", what)))
-        self._let_go()
+        self._detach_proxies()
 
     def kill(self, why: Cause | None) -> None:
         why = why or Cause("it would not stop")
@@ -198,21 +206,21 @@ class Downlink(Channel):
 
     def has_died(self, proxy: Proxy) -> None:
         if self._watchdog is not None:
-            self._watchdog.expect_no_more(proxy)
+            self._watchdog.cancel_kill_deadline(proxy)
         if self.backlog.entries:
-            self.send("hurry")  # its callers there must not wait for other actors' turns
+            self.send("hurry")  # so that its callers there do not wait behind other turns
 
     def expect_settling(self, proxy: Proxy) -> None:
         if self._heartbeat is not None and not self.closed:
-            self._heartbeat.keep(proxy)
+            self._heartbeat.watch(proxy)
 
     def has_settled(self, proxy: Proxy) -> bool:
-        self._population.pop(proxy, None)
-        if self._population or not proxy.announces:
+        self._actors.pop(proxy, None)
+        if self._actors or not proxy.announces:
             return super().has_settled(proxy)
         if self._exit_alarm is None:
             self._dismiss_by = self.main_node.loop.time() + proxy.grace
-            self.send("farewell")
+            self.send("sync")
             self.transport.flush()
             self._dismiss()
         return False
@@ -226,15 +234,15 @@ class Downlink(Channel):
         )
 
     def on_state(self, key: Key, state: Frame) -> None:
-        # What is stuck in a worker is about to be ended with it.
+        # Hide `stuck`: a worker with a stuck actor is about to be killed, which ends that actor.
         super().on_state(key, (*state[:3], False))
 
-    def on_born(self, introduction: Frame, parent: Key | None) -> None:
-        identity, _, state = introduction
-        proxy = self.meet(identity, False, (STARTING, False, None, False))
+    def on_born(self, cell_info: Frame, parent: Key | None) -> None:
+        identity, _, state = cell_info
+        proxy = self.import_cell(identity, False, (STARTING, False, None, False))
         assert isinstance(proxy, Proxy)
         proxy.parent, proxy.announces = self.proxies.get(parent) if parent else None, True
-        self._population[proxy] = None
+        self._actors[proxy] = None
         spawning.enter(proxy)
         self.on_state(proxy.key, state)
 
@@ -242,12 +250,13 @@ class Downlink(Channel):
         if proxy := self.proxies.get(key):
             self.main_node.root.adopt(proxy)
 
-    def on_hold(self, key: Key) -> None:
+    def on_buffer(self, key: Key) -> None:
+        """An actor in the worker may be restarted, so buffer the messages for its name."""
         if proxy := self.proxies.get(key):
             if len(self._buffers) >= self._sweep_buffers_at:
-                held = self.main_node.names.buffers
+                current = self.main_node.names.buffers
                 self._buffers = {
-                    n: buffer for n, buffer in self._buffers.items() if held.get(n) is buffer
+                    n: buffer for n, buffer in self._buffers.items() if current.get(n) is buffer
                 }
                 self._sweep_buffers_at = max(_SMALLEST_SWEEP, 2 * len(self._buffers))
             self._buffers[proxy.settings.name or ""] = self.main_node.names.buffer_for(proxy)
@@ -275,7 +284,7 @@ class Downlink(Channel):
 
     def on_passed_on(self, key: Key) -> None:
         if self._watchdog is not None and (proxy := self.proxies.get(key)):
-            self._watchdog.expect_no_more(proxy)
+            self._watchdog.cancel_kill_deadline(proxy)
 
     def on_broken(self, what: str) -> None:
         """The worker is releasing what it can, and will then exit."""
@@ -283,7 +292,7 @@ class Downlink(Channel):
         alarms.cancel(self._exit_alarm)
         self._exit_alarm = self.main_node.alarms.after(_EXIT_GRACE, self.end_worker)
 
-    def on_farewell(self) -> None:
+    def on_sync(self) -> None:
         self._has_read_all = True
         self._dismiss()
 
@@ -338,23 +347,25 @@ class Downlink(Channel):
         reply._join(partial(self.main_node.call, self._system_answered, serial, method, reply))
 
     def _system_answered(self, serial: int, method: str, reply: Reply[Any]) -> None:
-        sealed = self._seal(reply._outcome[0], method)
-        self.send("reply", serial, None, self.to_wire(sealed.packed), sealed.failed)
+        outcome = self._pack_outcome(reply._outcome[0], method)
+        self.send("reply", serial, None, self.to_wire(outcome.packed), outcome.failed)
 
     def _dismiss(self) -> None:
-        """No actor is left. But the worker must still account for the messages that were on their
-        way, and an answer that an actor has forwarded must still come this way.
+        """Let the worker exit, now that no actor is left in it.
+
+        This first waits, for up to the grace, until the worker has accounted for the messages that
+        were on their way, and has sent any answers to requests that its actors had forwarded.
         """
         main_node = self.main_node
         alarms.cancel(self._exit_alarm)
         if (self.asked or not self._has_read_all) and main_node.loop.time() < self._dismiss_by:
-            self._exit_alarm = main_node.alarms.after(_LOOK_EVERY, self._dismiss)
+            self._exit_alarm = main_node.alarms.after(_POLL_INTERVAL, self._dismiss)
         elif self._worker is not None:
             self._exit_alarm = main_node.alarms.after(_EXIT_GRACE, self.end_worker)
             self._worker.dismiss()
 
     def _want_dead_letters(self) -> None:
-        """Safe on any thread."""
+        """Tell the worker that dead letters now have a subscriber. Safe on any thread."""
         self.main_node.call(self.send, "subscribed")
 
     def _take_back(self, frame: Frame, proxy: Proxy, message: Message, why: delivery.Why) -> None:
@@ -367,7 +378,7 @@ class Downlink(Channel):
 
     def _send_name(self, cell: Cell) -> None:
         if cell is not self._root:
-            self.send("name", self.introduce(cell))
+            self.send("name", self.export_cell(cell))
 
     def _give_up(self, cell: Cell, why: Cause) -> None:
         self.kill(why)
@@ -381,7 +392,7 @@ class Downlink(Channel):
                 proxy.leave_stuck(f"(a process that is {what})")
             else:
                 self.forget(proxy)
-                proxy.let_go()
+                proxy.detach()
 
     def _pass_up(self, buffer: RestartBuffer) -> None:
         if self._root.record is not None:
@@ -392,7 +403,7 @@ class Downlink(Channel):
     def _close(self, reason: ExitReason, cause: Cause) -> None:
         if self.closed:
             return
-        self.close(clean=not self._population)
+        self.close(clean=not self._actors)
         if self._heartbeat is not None and self._watchdog is not None:
             self._heartbeat.end()
             self._watchdog.close()
@@ -411,7 +422,7 @@ class Downlink(Channel):
                 and proxy.settings.name
                 and not proxy.dead
             ):
-                self.on_hold(proxy.key)
+                self.on_buffer(proxy.key)
         for buffer in self._buffers.values():
             self._pass_up(buffer)
 
@@ -427,11 +438,11 @@ class Downlink(Channel):
         for proxy in proxies:
             proxy.end(reason, cause)
 
-    def _let_go(self) -> None:
+    def _detach_proxies(self) -> None:
         for proxy in list(self.proxies.values()):
             self.forget(proxy)
             if proxy.life.phase is not SETTLED:
-                proxy.let_go()
+                proxy.detach()
 
 
 def place(
@@ -442,4 +453,5 @@ def place(
     limit: int,
     start: Callable[[Downlink], Worker],
 ) -> Cell:
-    return Placed(Downlink(main_node, limit, start), spec, parent, record)
+    """The cell for a spec that is to run in a new worker, which `start` will start."""
+    return RootProxy(Downlink(main_node, limit, start), spec, parent, record)

@@ -1,10 +1,10 @@
-"""What two neighbouring processes say to each other.
+"""The protocol between two neighbouring processes, as far as both ends share it.
 
 Processes form a tree. A proxy always lies on the path to its actor, and an operation on it is
-passed on hop by hop. Each hop is first in, first out, so no news overtakes its cause.
+passed on hop by hop. Each hop is first in, first out, so no effect overtakes its cause.
 
-A frame is a tuple of plain data that begins with the name of the `on_` method that takes it. When
-a ref first crosses a channel, the sender begins to report that actor's life over it.
+A frame is a tuple of plain data that begins with the name of the `on_` method that handles it. When
+a ref first crosses a channel, the sender begins to report that actor's state over it.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from exeunt._placement import codec
-from exeunt._placement.backlog import Frame
 from exeunt._placement.codec import Packed
-from exeunt._placement.proxy import Identity, Outcome, Proxy, outcome_of
+from exeunt._placement.frames import Frame, Key
+from exeunt._placement.remote.proxy import Identity, Outcome, Proxy, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
 from exeunt._runtime import (
@@ -46,8 +46,6 @@ from exeunt._runtime import (
     spawning,
 )
 
-Key: TypeAlias = tuple[str, int]
-
 _OPERATIONS: dict[str, Callable[..., object]] = {
     operation.__name__: operation
     for operation in (
@@ -56,32 +54,35 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
         *(spawning.grant, spawning.refuse),
     )
 }
-# These only inform. If any other frame is lost, the two ends no longer agree.
+# The channel survives the loss of these frames. After any other, the two ends would disagree.
 _DISPENSABLE = ("dead_letter", "event", "log", "surveyed", "telemetry")
 _DROPPED = object()
 
 
 class Transport(Protocol):
-    """Carries frames in order, and hands those that arrive to `Channel.receive` on the hub."""
+    """Carries frames in order, and hands arrivals to `Channel.receive` on the main node."""
 
     def send(
         self, frame: Frame, proxy: Proxy | None = None, message: Message | None = None
     ) -> None:
-        """Queue a frame for the next batch. The rest is for a `Backlog`, if it keeps one."""
+        """Queue a frame for the next batch. `proxy` and `message` are for `Backlog.add`."""
 
     def flush(self, *, wait: bool = False) -> None:
         """Send the batch now. With `wait`, return only once it is out of this process."""
 
 
-class Served(Request):
-    """A request that came over a channel. If it goes on over another, its answer stays packed."""
+class IncomingRequest(Request):
+    """A request that came over a channel. If it is relayed, its answer is never unpickled here."""
 
     __slots__ = ("addressee",)
 
-    addressee: object
+    addressee: object  # the target that its frame named; `target` changes if it is forwarded
 
     def was_dropped(self, outcome: object) -> bool:
-        """Whether it failed unbegun at its addressee's death, of which the other end knows all."""
+        """Whether it failed only because its addressee died before it began.
+
+        The other end hears of that death, so it can make the error itself.
+        """
         cell = self.target
         if self.stage != QUEUED or cell is not self.addressee or not isinstance(cell, Cell):
             return False
@@ -89,7 +90,9 @@ class Served(Request):
         return type(error) is ActorStopped and error.reason is cell.life.reason
 
 
-class Sealed:
+class PackedOutcome:
+    """A request's pickled result, or with `failed` its pickled error."""
+
     __slots__ = ("failed", "packed")
 
     def __init__(self, packed: Packed, failed: bool) -> None:
@@ -98,31 +101,37 @@ class Sealed:
 
 
 class Channel:
-    """One end. It is used on the hub, except where noted."""
+    """One end of the connection between two processes. `Downlink` and `Uplink` complete it.
+
+    Only the main node's thread changes it, and methods run there unless they say otherwise.
+    """
 
     def __init__(self, main_node: Node, limit: int) -> None:
         self.main_node = main_node
         self.limit = limit
         self.packer = partial(codec.pack_message, limit)
         self.transport: Transport
-        self.closed = self.broken = False
-        self.proxies: dict[Key, Proxy] = {}  # for the actors that lie this way
-        self.exported: dict[Cell, None] = {}  # the cells whose lives are reported this way
-        self.asked: dict[int, Request] = {}
-        self.serving: dict[int, Served] = {}
+        self.closed = False  # nothing more is sent or handled
+        self.broken = False  # a frame was lost, so no later one is handled
+        self.proxies: dict[Key, Proxy] = {}  # for the actors beyond the other end
+        self.exported: dict[Cell, None] = {}  # the cells whose state is reported to it
+        self.asked: dict[int, Request] = {}  # sent and unanswered, by our serial number
+        self.serving: dict[int, IncomingRequest] = {}  # received and unanswered, by theirs
         self._serial = itertools.count(1)
-        self._takers = {name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"}
+        self._frame_handlers = {
+            name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"
+        }
 
     def send(self, *frame: object) -> None:
         if not self.closed:
             self.transport.send(frame)
 
     def receive(self, frames: list[Frame]) -> None:
-        takers = self._takers
+        handlers = self._frame_handlers
         for frame in frames:
             try:
                 if not (self.closed or self.broken):
-                    takers[frame[0]](*frame[1:])
+                    handlers[frame[0]](*frame[1:])
             except Exception as error:
                 log.exception("The runtime failed on a %r frame", frame[0])
                 if frame[0] not in _DISPENSABLE:
@@ -138,16 +147,19 @@ class Channel:
         raise NotImplementedError
 
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
-        """A kill has been sent."""
+        """Hook: a kill has been sent to that actor."""
 
     def has_died(self, proxy: Proxy) -> None:
-        """Its proxy has reached the death point."""
+        """Hook: the proxy has reached its death point."""
 
     def expect_settling(self, proxy: Proxy) -> None:
-        """It has been told to end."""
+        """Hook: that actor has been told to end."""
 
     def has_settled(self, proxy: Proxy) -> bool:
-        """The real actor has settled. Returns whether its proxy may, before the channel closes."""
+        """Hook: the real actor has settled.
+
+        Returns whether its proxy may settle now. If not, it settles when the process is gone.
+        """
         self.forget(proxy)
         return True
 
@@ -155,16 +167,16 @@ class Channel:
         if self.proxies.pop(proxy.key, None):
             self.main_node.known.pop(proxy.key, None)
 
-    # Refs, and the lives of their actors.
+    # Refs, and the states of their actors.
 
     def to_wire(self, packed: Packed) -> tuple[bytes, list[Frame]]:
-        return packed.data, [self.introduce(cell) for cell in packed.cells]
+        return packed.data, [self.export_cell(cell) for cell in packed.cells]
 
     def from_wire(self, wire: tuple[bytes, list[Frame]]) -> Packed:
-        return Packed(wire[0], [self.meet(*introduction) for introduction in wire[1]])
+        return Packed(wire[0], [self.import_cell(*cell_info) for cell_info in wire[1]])
 
-    def introduce(self, cell: Cell) -> Frame:
-        """All that the other end needs, to find `cell` or to make a proxy for it."""
+    def export_cell(self, cell: Cell) -> Frame:
+        """Describe `cell` for the other end's `import_cell`, and begin to report its state."""
         theirs = isinstance(cell, Proxy) and cell.channel is self
         if not theirs and cell not in self.exported and cell.life.phase is not SETTLED:
             self.follow(cell)
@@ -172,7 +184,8 @@ class Channel:
                 self._unfollow(cell)
         return tuple(Identity.of(cell)), theirs, self._encode_state(_state_of(cell, brief=True))
 
-    def meet(self, identity: Frame, ours: bool, state: Frame) -> Cell:
+    def import_cell(self, identity: Frame, ours: bool, state: Frame) -> Cell:
+        """Find the cell that the other end has described, or make a proxy for it."""
         key = identity[:2]
         if known := self.main_node.known.get(key):
             return known
@@ -196,7 +209,7 @@ class Channel:
             self.main_node.known.pop(cell.key, None)
 
     def _report(self, cell: Cell) -> None:
-        """On the cell's own thread."""
+        """Send the cell's new state. Called on the cell's own thread."""
         self.main_node.call(self._send_state, cell, _state_of(cell))
 
     def _send_state(self, cell: Cell, state: Frame) -> None:
@@ -222,11 +235,13 @@ class Channel:
         if operation is signals.receive:
             signal = args[0]
             source = signal.source and signal.source.ref
-            args = (source, codec.loose(signal.reason), signal.cause, signal.from_parent)
+            args = (source, codec.portable_reason(signal.reason), signal.cause, signal.from_parent)
         else:
-            args = tuple(arg.ref if isinstance(arg, Cell) else codec.loose(arg) for arg in args)
+            args = tuple(
+                arg.ref if isinstance(arg, Cell) else codec.portable_reason(arg) for arg in args
+            )
         if operation in (signals.stop, signals.kill) and not self.closed:
-            self.transport.flush()  # what has room goes first, as an idle pool would begin it
+            self.transport.flush()  # messages that fit go first: an idle pool would begin them
         if not self.closed:
             frame = ("operation", proxy.key, operation.__name__, self.to_wire(codec.pack(args)))
             self.transport.send(frame, proxy)
@@ -248,7 +263,7 @@ class Channel:
         elif operation is signals.kill:
             signals.send_kill(cell, *args)
         else:
-            # The proxy of the peer takes the peer's end, and so makes the notice at its death.
+            # The peer's proxy holds the peer's end of the link, and makes the notice when it dies.
             if operation is links.accept_link:
                 args[0].need_edges().link(cell)
             elif operation is links.accept_unlink:
@@ -256,7 +271,7 @@ class Channel:
             cell.do(operation, *args)
 
     def on_passed_on(self, key: Key) -> None:
-        """The other end has passed a kill on, so a later hop keeps its deadline."""
+        """The other end has relayed a kill, so a later hop now enforces its deadline."""
 
     # Messages.
 
@@ -286,7 +301,7 @@ class Channel:
         args = self.from_wire(body) if body else args
         request = None
         if serial:
-            request = self.serving[serial] = Served(
+            request = self.serving[serial] = IncomingRequest(
                 target or Route(main_node, "it", None), name, None, is_send
             )
             request.addressee = target
@@ -307,26 +322,30 @@ class Channel:
             if request is not None:
                 delivery.fail(request, NO_PROC, Cause("it had already ended"))
 
-    def _answered(self, serial: int, request: Served) -> None:
-        """On the thread that answered, so that the result is packed before anything changes it."""
+    def _answered(self, serial: int, request: IncomingRequest) -> None:
+        """Pack the outcome at once, on the thread that answered, before anything can mutate it."""
         outcome = request._outcome[0]
-        if not (codec.is_plain(outcome) or type(outcome) is Sealed):
+        if not (codec.is_plain(outcome) or type(outcome) is PackedOutcome):
             outcome = (
-                _DROPPED if request.was_dropped(outcome) else self._seal(outcome, request.name)
+                _DROPPED
+                if request.was_dropped(outcome)
+                else self._pack_outcome(outcome, request.name)
             )
         if self.main_node.thread == get_ident():
             self._send_reply(serial, outcome)
         else:
             self.main_node.post(self._send_reply, serial, outcome)
 
-    def _seal(self, outcome: object, name: str) -> Sealed:
+    def _pack_outcome(self, outcome: object, name: str) -> PackedOutcome:
         try:
             if not isinstance(outcome, Failed):
-                return Sealed(codec.pack(outcome, f"The result of {name}()", self.limit), False)
+                return PackedOutcome(
+                    codec.pack(outcome, f"The result of {name}()", self.limit), False
+                )
             error = outcome.error
         except (TypeError, ValueError) as refusal:
             error = refusal.with_traceback(None)
-        return Sealed(codec.pack_error(error, self.limit), True)
+        return PackedOutcome(codec.pack_error(error, self.limit), True)
 
     def _send_reply(self, serial: int, outcome: object) -> None:
         request = self.serving.pop(serial, None)
@@ -335,12 +354,12 @@ class Channel:
         if outcome is _DROPPED:  # there may be very many, and an error is slow to pack
             self.transport.send(("dropped", serial))
             return
-        if type(outcome) is Sealed:
+        if type(outcome) is PackedOutcome:
             body = self.to_wire(outcome.packed)
             self.transport.send(("reply", serial, None, body, outcome.failed))
         else:
             self.transport.send(("reply", serial, outcome, None, False))
-        # A run of the same message is answered in batches. Any other turn may be long.
+        # Batch the replies only while the same handler is next, since another might take long.
         cell: Any = request.target
         is_here = cell.node is self.main_node and isinstance(cell, Cell)
         following = cell.next_message() if is_here else None
@@ -355,8 +374,8 @@ class Channel:
         request.withdraw = None
         if packed is None:
             request._finish(value)
-        elif isinstance(request, Served):
-            request._finish(Sealed(packed, failed))
+        elif isinstance(request, IncomingRequest):
+            request._finish(PackedOutcome(packed, failed))
         else:
             try:
                 value = packed.load(self.main_node)
@@ -387,7 +406,7 @@ class Channel:
             request._give_up()
 
     def close(self, *, clean: bool = False) -> None:
-        """Nothing more will be sent or heard. After a `clean` end, what was asked still runs."""
+        """Stop sending and receiving. After a `clean` end, incoming requests still run."""
         self.closed = True
         for serial, request in list(self.serving.items()):
             if not clean or request.stage == DEFERRED:
@@ -398,9 +417,9 @@ class Channel:
 
 
 def _state_of(cell: Cell, *, brief: bool = False) -> Frame:
-    """A `brief` one has no refs in it, so that introductions cannot lead round in a circle."""
+    """A cell's state, for `on_state`. A `brief` one has no refs, so exports cannot recurse."""
     phase, has_started, outcome = cell.life.phase, cell.start is None, outcome_of(cell)
-    packed = outcome and codec.pack((codec.loose(outcome.reason), *outcome[1:]))
+    packed = outcome and codec.pack((codec.portable_reason(outcome.reason), *outcome[1:]))
     if outcome and packed and packed.cells and brief:
         packed = codec.pack((codec.without_refs(outcome.reason), outcome.cause, None))
     return int(phase), has_started, packed, cell.stuck

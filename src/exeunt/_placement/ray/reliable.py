@@ -1,4 +1,4 @@
-"""A first-in, first-out stream, out of calls that may be reordered or lost."""
+"""A reliable, ordered stream of frames, over calls that may be reordered or lost."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from collections import deque
 from typing import Any, TypeAlias
 
 # How many batches its sender has received in order; the number of its first batch; its batches.
-Letter: TypeAlias = tuple[int, int, list[bytes]]
+Packet: TypeAlias = tuple[int, int, list[bytes]]
 
 # Each end sends no more while this many bytes are on their way.
 WINDOW = 4 * 2**20
 
 
-class Ledger:
-    """One end. It numbers each batch of frames, and keeps it until the other end has had it."""
+class ReliableStream:
+    """One end. It numbers each batch of frames, and keeps it until it is acknowledged.
+
+    It does no I/O and takes no lock: its owner carries the packets, and guards it.
+    """
 
     def __init__(self) -> None:
         self.unsent: list[Any] = []
@@ -25,8 +28,8 @@ class Ledger:
         self._received = 0
         self._early: dict[int, bytes] = {}
 
-    def write(self, *, again: bool = False) -> Letter:
-        """The unsent frames, and with `again` all that have not been acknowledged."""
+    def write(self, *, again: bool = False) -> Packet:
+        """A packet of the unsent frames, and with `again` of all that are unacknowledged."""
         batches = []
         if self.unsent:
             batches.append(pickle.dumps(self.unsent, 5))
@@ -39,9 +42,9 @@ class Ledger:
             batches = list(self._kept)
         return self._received, self.sent - len(batches), batches
 
-    def read(self, letter: Letter) -> list[Any]:
-        """The frames that are now next in order. None is ever returned twice."""
-        received, first, batches = letter
+    def read(self, packet: Packet) -> list[Any]:
+        """Take in a packet, and return the frames that are now next in order, each only once."""
+        received, first, batches = packet
         while self.acknowledged < received:
             self.acknowledged += 1
             self.unacknowledged_bytes -= len(self._kept.popleft())
