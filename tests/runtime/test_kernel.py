@@ -20,9 +20,9 @@ def assignments(tree):
     def visit(node, cls, function):
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             yield ast.unparse(node.value), node.attr, cls, function
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("setattr", "attr__")):
-            if len(node.args) > 1 and isinstance(node.args[1], ast.Constant):
-                yield ast.unparse(node.args[0]), node.args[1].value, cls, function
+        match node:
+            case ast.Call(call, [owner, ast.Constant(name), *_]) if "setattr" in ast.unparse(call):
+                yield ast.unparse(owner), name, cls, function
         cls = node.name if isinstance(node, ast.ClassDef) else cls
         function = node.name if isinstance(node, ast.FunctionDef) else function
         for child in ast.iter_child_nodes(node):

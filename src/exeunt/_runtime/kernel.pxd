@@ -118,8 +118,7 @@ cdef class BaseCell:
     cdef readonly Handler turn
     cdef readonly BaseRequest request
     cdef readonly object actor, context, mailbox, life
-    cdef readonly long long fast_thread
-    cdef public long long number
+    cdef readonly long long number, fast_thread
     cdef readonly flag queued, busy, timed, serving, dead
 
 
@@ -140,7 +139,7 @@ cdef class BaseNode:
     cdef readonly long long thread
     cdef readonly int depth
     cdef readonly double slice, until, last_overrun
-    cdef readonly bint armed, resting, closed
+    cdef readonly bint armed, resting, is_closed
     cdef bint _woken, _urgent
 
 

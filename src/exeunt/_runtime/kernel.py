@@ -479,6 +479,10 @@ class BaseCell:
             if phase is SETTLED:
                 self.context = self.turn = self.pending = None
 
+    def set_number(self, number: int) -> None:
+        """For an actor that another process has numbered."""
+        self.number = number
+
     def set_actor(self, actor: object) -> None:
         self.actor = actor
 
@@ -1069,7 +1073,7 @@ class BaseNode:
         self.unclocked: list[Any] = []
 
         self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self.closed = False
+        self.is_closed = False
         self._woken = False  # `_read_inbox` is scheduled
         self._urgent = False  # something in the inbox must be run before the next turn
 
@@ -1111,7 +1115,7 @@ class BaseNode:
         _post(self, function, args)
 
     def mark_closed(self) -> None:
-        self.closed = True
+        self.is_closed = True
         self.thread = NO_THREAD
 
     def drain_inbox(self) -> None:
@@ -1258,7 +1262,7 @@ def _start_clocks(node: BaseNode) -> None:
 def _post(node: BaseNode, function: Callable[..., object], args: tuple[Any, ...]) -> None:
     # This appends and then reads the flags; the reader sets them and then pops. None is lost.
     node.inbox.append((function, args))
-    if node.closed:
+    if node.is_closed:
         node.close()
     elif not node._woken:
         _wake_loop(node)

@@ -142,7 +142,8 @@ class Proxy(Cell):
             identity.interface_name, identity.handlers, identity.ask_timeout
         )
         proxy = Proxy(channel, Spec(table, (), {}, settings), None, None, interface)
-        proxy.origin, proxy.number = identity.origin, identity.number
+        proxy.origin = identity.origin
+        proxy.set_number(identity.number)
         proxy._patience = identity.patience
         return proxy
 

@@ -149,7 +149,8 @@ class Uplink(Channel):
         cell: Cell = spec._table.cls._exeunt_cell(
             main_node, spec, None if orphaned else parent, self
         )
-        cell.origin, cell.number = key
+        cell.origin = key[0]
+        cell.set_number(key[1])
         assert cell.start is not None
         cell.start.awaiting_name = False  # its proxy has claimed it
         self.tops = [cell]

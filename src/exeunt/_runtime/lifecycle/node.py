@@ -110,7 +110,7 @@ class Node(MessageNode):
 
     def emit(self, event: Event) -> None:
         main_node = self.main_node
-        if self.subscribers.active and not main_node.closed:
+        if self.subscribers.active and not main_node.is_closed:
             main_node.call(self.subscribers.emit, main_node, event)
 
     def is_blocked(self, cell: Cell) -> bool:
@@ -173,7 +173,7 @@ class Node(MessageNode):
             cells[0].crashed(error)
 
     def _leave_to_parent(self) -> None:
-        if not self.closed:
+        if not self.is_closed:
             self.forked = True
             self.mark_closed()
             for cell, _ in walk(self.cells_at_top() if self.main_node is self else ()):
