@@ -11,15 +11,21 @@ from exeunt import Actor, ActorStopped, OnProcess, OnThread, Pool, Supervisor, S
 from exeunt._cli.live_view import Top
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {"exeunt": "#2563eb", "handwritten": "#94a3b8", "pykka": "#f59e0b", "xoscar": "#10b981"}
-LEFT, UNIT, BAR = 150, 105, 13
+COLOURS = {
+    "compiled": "#2563eb",
+    "interpreted": "#93c5fd",
+    "handwritten": "#94a3b8",
+    "pykka": "#f59e0b",
+    "xoscar": "#10b981",
+}
+LEFT, UNIT, BAR = 150, 40, 13
 
 
 def chart() -> str:
     lines = (DOCS / "benchmarks.md").read_text(encoding="utf-8").splitlines()
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
     titles = next(row for row in rows if "idle actor" in row)[1:-1]
-    figures = {row[0]: row[1:-1] for row in rows if row[0] in COLOURS}
+    figures = {row[0]: row[1:-1] for row in reversed(rows) if row[0] in COLOURS}  # the first table
     parts, y = [], 44
     for index, (name, colour) in enumerate(COLOURS.items()):
         x = LEFT + index * 120

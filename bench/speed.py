@@ -7,6 +7,7 @@ import sys
 from statistics import median
 
 from bench.measure import bytes_kept, cpu_seconds, in_fresh_process, print_table
+from exeunt._runtime import IS_COMPILED
 
 ROUNDS = 15
 PEER_ROUNDS = 3
@@ -14,47 +15,56 @@ YARDSTICK = "handwritten"
 PEERS = ["pykka", "xoscar", "casty"]
 IDLE_ACTORS = 20_000
 
-# Its title, its number of operations, and Exeunt's target.
-WORKLOADS = {
-    "ask_plain": ("ask, plain", 30_000, 4),
-    "ask_async": ("ask, async", 20_000, 0.7),
-    "tell": ("tell", 100_000, 0.9),
-    "ring": ("ring of 1,000", 30_000, 4),
-    "spawn": ("spawn + ask + stop", 5_000, 1),
+# Its title, its number of operations, and Exeunt's targets: compiled, and interpreted.
+BASICS = {
+    "ask_plain": ("ask, plain", 30_000, 9, 4),
+    "ask_async": ("ask, async", 20_000, 4.5, 2.3),
+    "tell": ("tell", 100_000, 1.6, 1),
+    "ring": ("ring of 1,000", 30_000, 11, 5),
+    "spawn": ("spawn + ask + stop", 5_000, 3, 1.5),
+    "idle": ("idle actor", IDLE_ACTORS, "650 B", "700 B"),
+}
+COMPOSED = {
+    "ask_nested": ("a handler that asks", 10_000, 4, "-"),
+    "ask_suspending": ("a handler that suspends", 10_000, 1, "-"),
+    "ask_address": ("Address / Ref", 30_000, 0.5, 0.5),
 }
 
 
-def measure(contender: str) -> list[str]:
+def measure(contender: str, name: str, count: int) -> str:
     """Each round is the contender and then the yardstick, so that both meet the same noise."""
-    modules = [importlib.import_module(f"bench.contenders.{c}") for c in (contender, YARDSTICK)]
-    cells = []
-    for name, (_, count, _) in WORKLOADS.items():
-        if not hasattr(modules[0], name):
-            cells.append("-")
-            continue
-        rounds = [
-            [count / cpu_seconds(getattr(module, name)(count)) for module in modules]
-            for _ in range(1 + (PEER_ROUNDS if contender in PEERS else ROUNDS))
-        ][1:]  # the first lets the interpreter specialise
-        ratio, rate = median(a / b for a, b in rounds), median(a for a, _ in rounds)
-        cells.append(f"{ratio:.2f} ({rate / 1000:,.0f}k/s)")
-    return cells
-
-
-def idle_size(contender: str) -> str:
-    workload = importlib.import_module(f"bench.contenders.{contender}").idle
-    return f"{bytes_kept(workload(IDLE_ACTORS)) / IDLE_ACTORS:,.0f} B"
+    module, other = (
+        importlib.import_module(f"bench.contenders.{c}") for c in (contender, YARDSTICK)
+    )
+    if not hasattr(module, name):
+        return "-"
+    workload = getattr(module, name)
+    if name == "idle":
+        return f"{bytes_kept(workload(count)) / count:,.0f} B"
+    yardstick = module.ask_plain if name == "ask_address" else getattr(other, name)
+    rounds = [
+        [count / cpu_seconds(one(count)) for one in (workload, yardstick)]
+        for _ in range(1 + (PEER_ROUNDS if contender in PEERS else ROUNDS))
+    ][1:]  # the first lets the interpreter specialise
+    ratio, rate = median(a / b for a, b in rounds), median(a for a, _ in rounds)
+    return f"{ratio:.2f} ({rate / 1000:,.0f}k/s)"
 
 
 def main(peers: list[str]) -> None:
-    contenders = [YARDSTICK, "exeunt", *filter(importlib.util.find_spec, peers)]
-    rows = [
-        [c, *in_fresh_process("bench.speed", c), "-" if c in peers else idle_size(c)]
-        for c in contenders
-    ]
-    rows.insert(2, ["exeunt's target", *(str(row[2]) for row in WORKLOADS.values()), "under 1 KB"])
+    workloads = BASICS | COMPOSED
+    rows = {YARDSTICK: in_fresh_process("bench.speed", YARDSTICK)}
+    if IS_COMPILED:
+        rows["compiled"] = in_fresh_process("bench.speed", "exeunt")
+        rows["target, compiled"] = {name: str(row[2]) for name, row in workloads.items()}
+    rows["interpreted"] = in_fresh_process("tests.interpreted", "-m", "bench.speed", "exeunt")
+    rows["target, interpreted"] = {name: str(row[3]) for name, row in workloads.items()}
+    for peer in filter(importlib.util.find_spec, peers):
+        rows[peer] = in_fresh_process("bench.speed", peer)
     print(f"Python {sys.version.split()[0]}, median of {ROUNDS} rounds ({PEER_ROUNDS} for peers)\n")
-    print_table(["", *(row[0] for row in WORKLOADS.values()), "idle actor"], rows)
+    for table in (BASICS, COMPOSED):
+        lines = [[who, *(cells[name] for name in table)] for who, cells in rows.items()]
+        titles = [row[0] for row in table.values()]
+        print_table(["", *titles], [line for line in lines if set(line[1:]) != {"-"}])
 
 
 if __name__ == "__main__":
@@ -64,4 +74,5 @@ if __name__ == "__main__":
         case ["--no-peers"]:
             main([])
         case [contender]:
-            print(json.dumps(measure(contender)))
+            workloads = (BASICS | COMPOSED).items()
+            print(json.dumps({name: measure(contender, name, row[1]) for name, row in workloads}))

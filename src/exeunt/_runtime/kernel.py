@@ -249,7 +249,7 @@ class BaseReply(Later):
         """A waiter has been cancelled."""
         raise NotImplementedError
 
-    def _wake_from_afar(self, waiter: Future[None]) -> None:
+    def _wake_cross_thread(self, waiter: Future[None]) -> None:
         """The answer has come on another thread than the node's."""
         raise NotImplementedError
 
@@ -354,7 +354,7 @@ def _wake_waiters(reply: BaseReply) -> None:
         if not isinstance(waiter, Future):
             waiter()
         elif reply._node.thread != thread_id():
-            reply._wake_from_afar(waiter)
+            reply._wake_cross_thread(waiter)
         elif not waiter.done():
             waiter.set_result(None)
 

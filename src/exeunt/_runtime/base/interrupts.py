@@ -43,7 +43,10 @@ def waits_for_actor_code(function: Function) -> Function:
 
 
 def is_safe_at(frame: FrameType | None) -> bool:
-    """Whether the thread whose innermost frame this is, is running an actor's code."""
+    """Whether a thread is in an actor's own code, given its innermost frame.
+
+    The nearest frame of the runtime's, further out, must be one that is ready for an exception.
+    """
     if frame is not None and frame.f_code in _waits:
         while frame is not None and _module(frame).startswith(_RUNTIME):
             frame = frame.f_back

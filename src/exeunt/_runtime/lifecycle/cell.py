@@ -49,10 +49,10 @@ class ChildRecord(Protocol):
     wanted: bool  # if the child ends, it may be replaced
 
     def keep(self, buffer: RestartBuffer) -> None:
-        """Answer for `hold` until the child is back or given up. Safe on any thread."""
+        """Keep `buffer` until the child is back or given up. Safe on any thread."""
 
     def exited(self, cell: Cell) -> None:
-        """Safe on any thread."""
+        """The child's exit has been published. Safe on any thread."""
 
 
 class Cell(BaseCell):
@@ -191,7 +191,7 @@ class Cell(BaseCell):
 
     @property
     def patience(self) -> float:
-        """How long a shutdown allows its own code. A supervisor only waits for its children."""
+        """Seconds that its own code may take at a shutdown. A supervisor has no such code."""
         if (timeout := self.settings.shutdown_timeout) is not None:
             return timeout + self.grace
         return 0 if self.table.cls._exeunt_settings.shutdown_timeout is None else inf
@@ -237,7 +237,7 @@ class Cell(BaseCell):
 
     def watch(self, callback: Callable[[], object]) -> None:
         """Call `callback` at publication, whenever it is found stuck, and at settling."""
-        with _WATCHING:  # not posted, since a blocked node's watchers must hear of just that
+        with _WATCHING:  # not posted: a watcher must also hear that the node is blocked
             if self.watchers is None:
                 self.watchers = {}
             self.watchers[callback] = None
@@ -261,7 +261,7 @@ class Cell(BaseCell):
         return self.mailbox if isinstance(self.mailbox, BoundedMailbox) else None
 
     def admit(self, message: Message, promised: bool = False) -> bool:
-        """Take a message from a sender."""
+        """Take a message from a sender. Returns whether it was accepted."""
         handler, args, kwargs, request = message
         if request is not None:
             request.target = self

@@ -73,6 +73,7 @@ class Cleanup:
         return False
 
     def report_stuck(self, work: object, what: str, stack: str) -> None:
+        """`work` has outlasted the grace. The exit goes on without it, but cannot settle (X4)."""
         cell = self._cell
         self.awaited.discard(work)
         self.overdue[work] = what
@@ -93,6 +94,7 @@ class Cleanup:
             self._cell.wake()
 
     def rollback(self) -> ActorStopped | None:
+        """The error that a context manager is left with, so that it rolls back, if any."""
         reason = self._cell.life.reason
         if reason is None or not reason.is_abnormal:
             return None

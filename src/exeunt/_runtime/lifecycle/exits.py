@@ -25,7 +25,7 @@ def die(cell: Cell) -> None:
     if node.leases is not None:
         node.leases.end_turn(cell)
     if cell.settings.name is not None:
-        # Early, so that a sender on another thread finds either the actor or its hold.
+        # Early, so that a sender on another thread finds either the actor or its buffer.
         node.names.vacate(cell)
     if cell.edges is not None or cell.parent is not None:
         links.close(cell)

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
 
 
-def link(cell: Cell, peer: Cell, verdict: Reply[bool] | None = None) -> None:
-    """Link two actors. If `peer` is dead, `verdict` is told so, or without one `cell` is (S5)."""
+def link(cell: Cell, peer: Cell, result: Reply[bool] | None = None) -> None:
+    """Link two actors. If `peer` is dead, `result` is told so, or without one `cell` is (S5)."""
     edges = cell.need_edges()
     if peer is not cell and peer not in edges.links and edges.link(peer):
-        peer.do(accept_link, cell, verdict)
-    elif verdict is not None:
-        verdict._finish(not (cell.dead or peer.dead))
+        peer.do(accept_link, cell, result)
+    elif result is not None:
+        result._finish(not (cell.dead or peer.dead))
 
 
 def unlink(cell: Cell, peer: Cell) -> None:
@@ -68,17 +68,17 @@ def notify(cell: Cell, reason: ExitReason, *, tell_parent: bool) -> None:
         watch._watcher.node.call_urgently(_receive_down, watch, reason)
 
 
-def accept_link(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
+def accept_link(cell: Cell, peer: Cell, result: Reply[bool] | None) -> None:
     if not cell.need_edges().accept_link(peer):
-        peer.do(link_refused, cell, verdict)
-    elif verdict is not None:
-        verdict._finish(True)
+        peer.do(link_refused, cell, result)
+    elif result is not None:
+        result._finish(True)
 
 
-def link_refused(cell: Cell, peer: Cell, verdict: Reply[bool] | None) -> None:
-    if verdict is not None:
+def link_refused(cell: Cell, peer: Cell, result: Reply[bool] | None) -> None:
+    if result is not None:
         drop_link(cell, peer)
-        verdict._finish(False)
+        result._finish(False)
     else:
         cause = Cause("{} had already ended", str(peer), earlier=explanations.cause_chain(peer))
         signals.receive(cell, Signal(peer, NO_PROC, cause, notice=True), late=True)
@@ -99,7 +99,7 @@ def drop_link(cell: Cell, peer: Cell) -> None:
 
 def _accept_monitor(watch: Monitor) -> None:
     if not watch._target.need_edges().accept_monitor(watch):
-        # Held, so that a demonitor in the same breath still stops it (S6).
+        # Held, so that a demonitor later in the same turn still stops it (S6).
         watcher = watch._watcher
         watcher.node.call(watcher.hold, partial(_receive_down, watch, NO_PROC))
 

@@ -60,13 +60,13 @@ class Address(Recipient[A_co]):
 
 
 class Names:
-    """The registry of the process that made the system. Except where noted, used on its hub."""
+    """Which actor has which name. Except where noted, it is used on the main node."""
 
-    __slots__ = ("_heirs", "buffers", "followers", "holders")
+    __slots__ = ("_waiting", "buffers", "followers", "holders")
 
     def __init__(self) -> None:
         self.holders: dict[str, Cell] = {}  # until they have settled
-        self._heirs: dict[str, Cell] = {}  # spawned, but waiting for a dead holder to settle
+        self._waiting: dict[str, Cell] = {}  # spawned, but waiting for a dead holder to settle
         self.buffers: dict[str, RestartBuffer] = {}
         self.followers: list[Callable[[Cell], object]] = []  # the copies in other processes
 
@@ -81,12 +81,12 @@ class Names:
     def claim(self, cell: Cell) -> None:
         """Give `cell` its name, or a place in line for it, or else refuse its start."""
         name = cell.settings.name or ""
-        heir = self._heirs.get(name)
-        if rival := self.living(name) or (heir if heir and not heir.dead else None):
+        successor = self._waiting.get(name)
+        if rival := self.living(name) or (successor if successor and not successor.dead else None):
             message = f"{rival} has the name {name!r}. Use that actor, or choose another name."
             cell.do(spawning.refuse, NameTaken(message, ref=rival.ref))
         elif name in self.holders:
-            self._heirs[name] = cell
+            self._waiting[name] = cell
         else:
             self.register(cell)
             cell.do(spawning.grant)
@@ -97,16 +97,16 @@ class Names:
             follower(cell)
 
     def hand_over(self, cell: Cell) -> None:
-        """`cell` has started. It gets what was held for its name."""
+        """`cell` has started. It gets the messages that have waited for its name."""
         name = cell.settings.name or ""
         buffer = self.buffers.get(name)
-        # On another thread it may have ended already, and then the hold is for its replacement.
+        # On another thread it may have ended already, and then the buffer is for the next one.
         if buffer is not None and self.living(name) is cell:
             del self.buffers[name]
             buffer.deliver_to(cell)
 
     def vacate(self, cell: Cell) -> None:
-        """The death point of a named actor, on that actor's node."""
+        """A named actor has died. If it may be replaced, buffer its messages. On its own node."""
         had_name = cell.start is None or not cell.start.awaiting_name
         if cell.record is not None and cell.record.wanted and had_name:
             cell.record.keep(self.buffer_for(cell))
@@ -124,12 +124,12 @@ class Names:
     def free(self, cell: Cell) -> None:
         """A named actor has settled."""
         name = cell.settings.name or ""
-        if self._heirs.get(name) is cell:
-            del self._heirs[name]
+        if self._waiting.get(name) is cell:
+            del self._waiting[name]
         elif self.holders.get(name) is cell:
             del self.holders[name]
-            if (heir := self._heirs.pop(name, None)) and not heir.dead:
-                self.claim(heir)
+            if (successor := self._waiting.pop(name, None)) and not successor.dead:
+                self.claim(successor)
 
 
 class RestartBuffer:

@@ -1,7 +1,7 @@
 """What a placement must do. The runtime imports none.
 
-The nodes of one process share cells, and one of them, the *hub*, keeps the process's names,
-subscribers and channels. An actor in another process is a cell too: a proxy on the hub.
+The nodes of one process share cells, and its main node keeps the process's names, subscribers and
+channels. An actor in another process is a cell too: a proxy on the main node.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class Watchdog(Protocol):
         """Give up on the node if it goes silent before `cell` has settled. On any thread."""
 
     def lets_settle(self, cell: Cell) -> bool:
-        """If not, the warden will call `exits.settle` itself, once the node is gone."""
+        """Whether `cell` may settle now. If not, this settles it once the node is gone."""
 
 
 class WorkerHandle(Protocol):
@@ -64,12 +64,14 @@ class WorkerHandle(Protocol):
 
 
 class Uplink(Protocol):
-    """A worker process's way to the process that started it. Called on the hub."""
+    """A worker process's way to the process that started it. Called on the main node."""
 
     tops: list[Cell]  # the actor that the process was started for, once there is one
 
     def send(self, *frame: object) -> None: ...
 
-    def born(self, cell: Cell) -> None: ...
+    def born(self, cell: Cell) -> None:
+        """An actor has been spawned here, so the host must make a proxy for it."""
 
-    def adopted(self, cell: Cell) -> None: ...
+    def adopted(self, cell: Cell) -> None:
+        """An actor here has outlived its parent, and passed to the system."""

@@ -69,6 +69,7 @@ def stop(cell: Cell, reason: ExitReason, cause: Cause) -> None:
 
 
 def drain(cell: Cell, reason: ExitReason, cause: Cause) -> None:
+    """Queue a marker behind the backlog, which stops the actor when it is reached."""
     cell.enqueue((_MARKER, (cell, reason, cause), None, None))
 
 
@@ -78,7 +79,7 @@ def kill(cell: Cell, why: Cause | None) -> None:
 
 
 def send_kill(cell: Cell, why: Cause | None) -> None:
-    """`kill`, from any thread. If the cell's own is blocked, someone else must come to know."""
+    """`kill`, from any thread. The watchdog is told too, in case the cell's thread is blocked."""
     node = cell.node
     if cell.dead:
         cell.expect_end()
@@ -103,7 +104,7 @@ def panic(cell: Cell, error: BaseException, where: str) -> None:
 
 
 def panic_beside(cell: Cell, error: BaseException, where: str) -> None:
-    """A job or a keeper has raised. Like a stop, that waits for the start to be over."""
+    """A job or an async resource has raised. Like a stop, that waits for the start to be over."""
     if lifecycle.holds_signals(cell.life) and not isinstance(error, Interrupted):
         cell.hold(partial(_panic, cell, causes.capture(error), where))
     else:
@@ -138,7 +139,7 @@ def shut_down(cell: Cell, reason: ExitReason, by: Cell | None) -> None:
 
 
 def kill_after(cell: Cell, timeout: float, why: Cause) -> None:
-    """The alarm is the hub's, since a placed node may be too blocked to ring its own."""
+    """Kill it after `timeout`. The alarm is on the main node, since its own may be blocked."""
     main_node = cell.node.main_node
     if main_node.thread != get_ident():
         main_node.post(_set_kill_alarm, cell, timeout, why)
@@ -216,6 +217,7 @@ def _queue(cell: Cell, signal: Signal) -> None:
 
 @calls_actor_code
 def _reach(cell: Cell, signal: Signal) -> Any:
+    """The turn of a signal that has waited in the mailbox."""
     if signal.effect is Effect.QUEUE:
         return cell.actor.on_exit_signal(cell.describe_signal(signal))
     if signal.effect is Effect.DRAIN:
@@ -231,6 +233,7 @@ def _panic(cell: Cell, reason: Panic, where: str) -> None:
 
 
 def _become(cell: Cell, life: Life, cause: Cause) -> bool:
+    """Move to the life that the rules have chosen. Returns whether that is a change."""
     before = cell.life
     if life is before:
         return False

@@ -81,6 +81,7 @@ def enter(cell: Cell) -> None:
 
 
 def grant(cell: Cell) -> None:
+    """It has got its name."""
     if cell.start is not None:
         cell.start.awaiting_name = False
     if cell.life.phase is STARTING:

@@ -15,20 +15,22 @@ from exeunt._runtime.base.errors import ActorStuck, StartError
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.kernel import BaseCell, BaseReply, Failed
 from exeunt._runtime.lifecycle import explanations, signals
-from exeunt._runtime.messaging.reply import LOOK_EVERY, Reply
+from exeunt._runtime.messaging.reply import POLL_EVERY, Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
     from exeunt._runtime.lifecycle.spec import Spec
 
-_FORSAKEN = Cause("stopped with {} ← its spawn was given up on, and it has no name", NORMAL)
+_UNWANTED = Cause("stopped with {} ← its spawn was given up on, and it has no name", NORMAL)
 # Iterations of the loop in which someone who has kept the reply can still come back for it.
 _LAST_CHANCE = 10
 
 
 class SpawnReply(Reply[Any]):
-    """Counts those who have the ref or are waiting for it. If all give up, no one could ever stop
-    an actor that has no name, so it is stopped once its start is over.
+    """A spawn's reply, which stops the new actor if no one takes its ref.
+
+    No one could ever stop an actor that has no name, so if every waiter gives up, it is stopped
+    once its start is over. `_takers` counts those who have the ref or are waiting for it.
     """
 
     __slots__ = ("_takers",)
@@ -47,7 +49,7 @@ class SpawnReply(Reply[Any]):
         self._takers += 1
         super()._join(waiter)
 
-    def _forsaken(self, *, waited: bool) -> None:
+    def _declined(self, *, waited: bool) -> None:
         self._takers -= waited
         if self._takers <= 0:
             super()._join(partial(self._node.post, self._stop_unless_taken, _LAST_CHANCE))
@@ -61,7 +63,7 @@ class SpawnReply(Reply[Any]):
             return
         ends_with_parent = cell.parent is not None and cell.parent.life.phase > RUNNING
         if cell.settings.name is None and cell.record is None and not ends_with_parent:
-            cell.do(signals.stop, NORMAL, _FORSAKEN)  # the one reason that disturbs no link
+            cell.do(signals.stop, NORMAL, _UNWANTED)  # the one reason that disturbs no link
 
 
 class StartReply(SpawnReply):
@@ -110,7 +112,7 @@ class ExitWait(Reply[Any]):
     The cell knows of it only while someone waits, so a poll with a timeout leaves nothing behind.
     """
 
-    __slots__ = ("_cell", "_patient", "_until")
+    __slots__ = ("_cell", "_in_grace", "_until")
 
     def __init__(self, cell: Cell, until: Phase) -> None:
         BaseReply.__init__(self, cell.node)
@@ -137,18 +139,18 @@ class ExitWait(Reply[Any]):
                 return self._outcome[0]
         return (yield from self._wait())
 
-    def _hasten(self) -> bool:
+    def _try_now(self) -> bool:
         self._look()
         return not self._outcome or self._node.has_time()
 
-    def _attend(self) -> None:
+    def _on_wait(self) -> None:
         cell = self._cell
-        self._patient = cell.stuck
+        self._in_grace = cell.stuck
         cell.watch(self._changed)
         self._look()
         if self._outcome:
             cell.unwatch(self._changed)
-        elif self._patient:
+        elif self._in_grace:
             self._node.main_node.call(self._wait_a_grace)
         elif cell.stuck:  # on another thread, just now
             self._changed()
@@ -163,21 +165,21 @@ class ExitWait(Reply[Any]):
     def _blocker(self, waiter: BaseCell) -> Cell | None:
         return self._cell
 
-    def _look_from_afar(self) -> float:
-        # A warden tells the watchers itself, and gives those who ask again their grace.
-        return LOOK_EVERY if self._cell.node.watchdog else super()._look_from_afar()
+    def _poll(self) -> float:
+        # A watchdog tells the watchers itself, and gives those who ask again their grace.
+        return POLL_EVERY if self._cell.node.watchdog else super()._poll()
 
     def _wait_a_grace(self) -> None:
         """Whoever asks again about a stuck actor may just have freed it."""
-        self._alarm = self._node.main_node.deadlines.after(self._cell.grace, self._out_of_patience)
+        self._alarm = self._node.main_node.deadlines.after(self._cell.grace, self._grace_over)
 
-    def _out_of_patience(self) -> None:
-        self._patient = False
+    def _grace_over(self) -> None:
+        self._in_grace = False
         self._changed()
 
     def _changed(self) -> None:
         self._look()
-        if self._cell.stuck and not self._outcome and not self._patient:
+        if self._cell.stuck and not self._outcome and not self._in_grace:
             self._fail(stuck_error(self._cell))
         if self._outcome:
             self._cell.unwatch(self._changed)

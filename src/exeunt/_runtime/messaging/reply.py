@@ -26,7 +26,7 @@ R_co = TypeVar("R_co", covariant=True)
 Waiter: TypeAlias = "Future[None] | Callable[[], object]"
 
 # How often a waiter on another thread looks whether the node's thread is still able to answer.
-LOOK_EVERY = 0.2
+POLL_EVERY = 0.2
 
 # How long a thread is given to answer before anything is done about waiting longer.
 MOMENT = 0.0005
@@ -96,20 +96,23 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
     def _look(self) -> None:
         """Finish now if the answer can simply be read. Safe on any thread."""
 
-    def _hasten(self) -> bool:
-        """A waiter on the node's thread is about to suspend. Returns whether it may do without."""
+    def _try_now(self) -> bool:
+        """A waiter on the node's thread is about to suspend, so try to get the answer now.
+
+        Returns whether a waiter that then has it may go on without yielding to the loop.
+        """
         return True
 
     def _wait_briefly(self) -> None:
         """A waiter on another thread is about to suspend."""
 
-    def _attend(self) -> None:
+    def _on_wait(self) -> None:
         """Someone has begun to wait. Safe on any thread."""
 
     def _give_up(self) -> None:
         """The last waiter has left without the answer. Safe on any thread."""
 
-    def _forsaken(self, *, waited: bool) -> None:
+    def _declined(self, *, waited: bool) -> None:
         """Someone will not take the answer, though it may be there. Safe on any thread."""
 
     def _deadlocked(self, error: Deadlock) -> None:
@@ -123,14 +126,14 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         """The actor whose running turn must end before there can be an answer."""
         return None
 
-    def _look_from_afar(self) -> float:
+    def _poll(self) -> float:
         """Fail if the node's thread is too blocked to do so. Returns when to look again."""
         cell = self._source()
         if self._node.blocked or (cell is not None and self._node.is_blocked(cell)):
             stack = printable(thread_stack(self._node.thread))
             message = f"Gave up on {self._subject()}: its thread is blocked at\n{stack}"
             self._fail(ActorStuck(message))
-        return LOOK_EVERY
+        return POLL_EVERY
 
     def _accept(self, cell: Any, request: Any) -> None:
         """Forward the answer, through the inbox so that a long chain does not recurse."""
@@ -141,7 +144,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         if request._outcome:
             request._withdrawn()
 
-    def _wake_from_afar(self, waiter: Future[None]) -> None:
+    def _wake_cross_thread(self, waiter: Future[None]) -> None:
         _wake(waiter, self._node.thread, self._node)
 
     # Waiting.
@@ -152,7 +155,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         if self._outcome:
             self._notify()
         else:
-            self._attend()
+            self._on_wait()
 
     def _leave(self, waiter: Waiter | None) -> None:
         if self._node.forked:
@@ -162,7 +165,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
                 self._waiters.remove(waiter)
             if all(isinstance(other, Observer) for other in list(self._waiters)):
                 self._give_up()
-        self._forsaken(waited=waiter is not None)
+        self._declined(waited=waiter is not None)
 
     @waits_for_actor_code
     def _block(self) -> None:
@@ -174,7 +177,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
             self._join(waiter)
             patience = MOMENT
             while not answered.acquire(True, patience):
-                patience = self._look_from_afar()
+                patience = self._poll()
         except BaseException:
             self._leave(waiter)
             raise
@@ -185,19 +188,19 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         is_here = node.thread == get_ident()
         cell = CURRENT.get()
         if not is_here:
-            future, waiter = self._prepare_from_afar(cell)
+            future, waiter = self._prepare_cross_thread(cell)
             go_on = True
         else:
             # A loop over replies that are all ready would otherwise keep the event loop for good.
-            go_on = node.has_time() if outcomes else self._hasten()
+            go_on = node.has_time() if outcomes else self._try_now()
             future = waiter = None if outcomes else Future(loop=node.loop)
         if future is not None:
             runner = self._enter_turn_wait(cell) if cell is not None and is_here else None
             try:
                 self._waiters.append(waiter)
-                self._attend()
+                self._on_wait()
                 if not is_here:
-                    self._keep_looking(future)
+                    self._keep_polling(future)
                 if outcomes:
                     self._notify()
                 if not future.done():
@@ -213,7 +216,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
             try:
                 yield  # this also lets in the cancellation of a waiter that has just been killed
             except BaseException:
-                self._forsaken(waited=True)
+                self._declined(waited=True)
                 raise
         outcome = outcomes[0]
         if type(outcome) is Failed:
@@ -222,7 +225,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
 
     __await__ = _wait
 
-    def _prepare_from_afar(self, cell: BaseCell | None) -> tuple[Future[None] | None, Any]:
+    def _prepare_cross_thread(self, cell: BaseCell | None) -> tuple[Future[None] | None, Any]:
         """For a waiter on another thread: a future to suspend on, if it must, and what wakes it."""
         if not self._outcome:
             self._node.check_not_forked()
@@ -246,9 +249,9 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         runner.wait_on(self)
         return runner
 
-    def _keep_looking(self, future: Future[None]) -> None:
+    def _keep_polling(self, future: Future[None]) -> None:
         if not future.done():
-            future.get_loop().call_later(self._look_from_afar(), self._keep_looking, future)
+            future.get_loop().call_later(self._poll(), self._keep_polling, future)
 
     @calls_actor_code  # by way of the kernel, which may run the turn on the spot
     def _drive(self, error: BaseException | None) -> Any:

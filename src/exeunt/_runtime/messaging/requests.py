@@ -63,7 +63,7 @@ class Request(BaseRequest, Reply[Any]):
         return f"{self.target}.{self.name}()"
 
     @calls_actor_code
-    def _hasten(self) -> bool:
+    def _try_now(self) -> bool:
         cell: Any = self.target
         if isinstance(cell, BaseCell) and not cell.busy and cell.node is self._node:
             message = cell.next_message()
@@ -104,8 +104,8 @@ class Request(BaseRequest, Reply[Any]):
     def _blocker(self, waiter: BaseCell) -> BaseCell | None:
         return None if self.stage == DEFERRED else self.target.resolve()
 
-    def _look_from_afar(self) -> float:
-        again = super()._look_from_afar()
+    def _poll(self) -> float:
+        again = super()._poll()
         if self.expires is None:
             return again
         left = self.expires - monotonic()
