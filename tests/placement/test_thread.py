@@ -115,18 +115,22 @@ async def test_an_async_release_that_blocks_is_stuck(stage, events, blocker):
     await ref.wait_settled()
 
 
-async def test_dropping_the_oldest_costs_no_more_behind_a_neighbours_backlog(stage, blocker):
+async def test_dropping_the_oldest_costs_no_more_behind_a_neighbours_backlog(
+    stage, blocker, monkeypatch
+):
     class Inbox(deque):
         def remove(self, entry):
             looked_at.append(self.index(entry))
             super().remove(entry)
 
+    looked_at = []
+    monkeypatch.setattr("exeunt._runtime.kernel.deque", Inbox)
     neighbour, _ = await stage.probe()
     spec = Probe.spec(log := []).options(mailbox=1, overflow="drop_oldest")
     ref = await wait(neighbour, lambda self: self.ctx.spawn(spec))
     neighbour.tell(Probe.do, blocker)
     blocker.begun.wait()
-    ref._target.node.inbox, looked_at = Inbox(ref._target.node.inbox), []
+    assert type(ref._target.node.inbox) is Inbox
     for target in (ref, neighbour, ref):
         for number in range(500):
             target.tell(Probe.note, number)

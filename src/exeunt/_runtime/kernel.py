@@ -1295,6 +1295,11 @@ def _run_posted(node: BaseNode) -> bool:
 
 IS_COMPILED = type(_step) is not FunctionType
 
-if not IS_COMPILED:  # compiled functions have no frames for an interrupt to look at
+if IS_COMPILED:
+    # Cython has entered two bookkeeping modules of its own, which would pass for imports.
+    for _name in list(sys.modules)[list(sys.modules).index(__name__) :]:
+        if _name.startswith(("_cython_", "cython_runtime")):
+            del sys.modules[_name]
+else:  # compiled functions have no frames for an interrupt to look at
     for _name in ("_begin_turn", "_step_coroutine", "send_none"):
         calls_actor_code(globals()[_name])

@@ -164,6 +164,9 @@ class Swarm:
     async def send(self, id: str, text: str) -> None:
         """Put a message into an unfinished task's inbox."""
         await self._ask(Coordinator.send, id, text)
+        # The ask need not have suspended. Let a reader that was waiting take the message, or else
+        # a run of sends would fill the inbox of a task that keeps up.
+        await asyncio.sleep(0)
 
     async def inbox(self, id: str) -> list[str]:
         """The messages that a task has not read. They stay there."""

@@ -3,7 +3,8 @@
 It runs on threads of its own and only reads, since the loop may be the very thing that is stuck.
 """
 
+from exeunt._runtime.inspection import server as door  # the tests of 0.1 import this name
 from exeunt._runtime.inspection.loop_watchdog import LoopWatchdog
 from exeunt._runtime.inspection.server import folder, open_on
 
-__all__ = ["LoopWatchdog", "folder", "open_on"]
+__all__ = ["LoopWatchdog", "door", "folder", "open_on"]
