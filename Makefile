@@ -30,7 +30,8 @@ RUNTIME_TESTS := tests/runtime tests/supervision tests/testing tests/conformance
 test-interpreted: $(VENV)/.dev
 	$(BIN)/python -m tests.interpreted -m pytest -q -n $(WORKERS) --dist worksteal $(RUNTIME_TESTS) \
 		tests/placement tests/test_otel.py tests/cli/test_inspect.py
-	$(BIN)/python -m tests.no_task_swap -m pytest -q -n $(WORKERS) --dist worksteal $(RUNTIME_TESTS)
+	$(BIN)/python -m tests.no_task_swap -m pytest -q -n $(WORKERS) --dist worksteal $(RUNTIME_TESTS) \
+		--ignore tests/testing/test_plugin.py  # which checks that Exeunt is not imported at start-up
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .

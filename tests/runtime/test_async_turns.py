@@ -1,18 +1,20 @@
 """An async turn is stepped in its task's name, and must not be able to tell."""
 
 import asyncio
+import inspect
 import sys
 import time
 import traceback
 import types
+from contextlib import suppress
 from contextvars import ContextVar
 
 import anyio
 import pytest
 
-from exeunt import Actor, ActorStopped, Deadlock, Killed, Panic, Supervisor, raises
+from exeunt import Actor, ActorStopped, ActorStuck, Deadlock, Killed, Panic, Supervisor, raises
 from exeunt._runtime.base.parking import CAN_SWAP_TASKS
-from exeunt.events import LoopBlocked
+from exeunt.events import LoopBlocked, Stuck
 from exeunt.testing import idle
 
 VARIABLE = ContextVar("variable", default="unset")
@@ -233,6 +235,100 @@ async def test_a_turn_that_kills_its_waiter_does_not_let_it_go_on(spawn):
     with pytest.raises(ActorStopped):
         await first.ask(Doer.do, work)
     assert (first.exit_reason, went_on, second.is_alive) == (Killed(), [], True)
+
+
+@pytest.mark.parametrize("by_an_actor", [False, True])
+async def test_a_scope_that_the_awaited_turn_cancels_ends_at_that_await(spawn, by_an_actor):
+    async def cancel(scope):
+        scope.cancel()
+
+    async def work():
+        steps = []
+        with anyio.CancelScope() as scope:
+            try:
+                await second.ask(Doer.do, cancel, scope)
+                steps.append("went on")
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await anyio.sleep(1)
+                    steps.append("cleaned up")
+        await anyio.sleep(1)
+        return steps
+
+    first, second = await spawn(), await spawn()
+    for _ in range(3):
+        assert await (first.ask(Doer.do, work) if by_an_actor else work()) == ["cleaned up"]
+
+
+async def test_actors_that_ask_each_other_do_not_share_one_recursion_limit(spawn):
+    async def descend(levels, others):
+        if levels:
+            return await descend(levels - 1, others)
+        return await others.pop().ask(Doer.do, descend, 600, others) if others else "bottom"
+
+    assert await descend(600, [await spawn() for _ in range(3)]) == "bottom"
+
+
+async def test_an_ask_that_overflows_the_stack_does_not_freeze_the_node(spawn):
+    def descend(levels):
+        return descend(levels - 1) if levels else ref.ask(Doer.do, nothing)
+
+    ref, overflows = await spawn(), 0
+    for room in range(40):
+        await idle()
+        try:
+            descend(sys.getrecursionlimit() - len(inspect.stack(0)) - room)
+        except RecursionError:
+            overflows += 1
+        assert await ref.with_timeout(1).ask(Doer.do, asyncio.sleep, 0, room) == room
+    assert 0 < overflows < 40
+
+
+async def test_turns_that_resume_together_share_one_slice_for_their_next(spawn):
+    async def block():
+        time.sleep(0.003)
+        order.append("turn")
+
+    refs, gate, order = [await spawn() for _ in range(10)], asyncio.Event(), []
+    replies = [(ref.ask(Doer.do, gate.wait), ref.ask(Doer.do, block))[1] for ref in refs]
+    await idle()
+    gate.set()
+    for _ in range(3):
+        await asyncio.sleep(0)
+    assert len(order) <= 2
+    await asyncio.gather(*replies)
+
+
+async def test_a_message_keeps_its_room_until_the_task_is_there_to_begin_it(system):
+    async def note():
+        begun.append(None)
+        await asyncio.Event().wait()
+
+    ref, accepted, begun = await system.spawn(Doer.spec().options(mailbox=2)), 0, []
+    for _ in range(10):
+        while ref.tell(Doer.do, note):
+            accepted += 1
+        assert accepted - len(begun) == 2
+        await asyncio.sleep(0)
+    await ref.kill()
+
+
+async def test_the_stack_of_a_turn_that_awaits_an_ask_has_only_real_lines(spawn, events):
+    async def linger():
+        while not gate.is_set():
+            with suppress(asyncio.CancelledError):
+                await second.ask(Doer.do, gate.wait)
+
+    first, second, gate = await spawn(), await spawn(), asyncio.Event()
+    first.tell(Doer.do, linger)
+    await idle()
+    first.kill()
+    stack = (await events.wait_for(Stuck)).stack
+    assert "await second.ask(" in stack and "in _wait" in stack and "line None" not in stack
+    with pytest.raises(ActorStuck):
+        await first.wait_settled()
+    gate.set()
+    await first.wait_settled()
 
 
 async def test_a_turn_does_not_see_the_error_that_its_caller_is_handling(spawn):

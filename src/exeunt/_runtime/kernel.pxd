@@ -33,6 +33,15 @@ cdef extern from *:
         return failed ? NULL : Py_NewRef(Py_None);
     }
 
+    static int exeunt_stack_is_deeper(int frames) {
+        PyThreadState *state = PyThreadState_Get();
+    #if PY_VERSION_HEX >= 0x030C0000
+        return state->py_recursion_limit - state->py_recursion_remaining > frames;
+    #else
+        return state->recursion_limit - state->recursion_remaining > frames;
+    #endif
+    }
+
     static PyObject *exeunt_allocate(PyObject *cls) {
         PyObject *no_arguments = PyTuple_New(0);
         PyObject *made = ((PyTypeObject *)cls)->tp_new((PyTypeObject *)cls, no_arguments, NULL);
@@ -50,12 +59,13 @@ cdef extern from *:
     object value_of "exeunt_value_of"(object variable)
     int PyContext_Enter(object context) except -1
     int PyContext_Exit(object context) except -1
+    bint stack_is_deeper "exeunt_stack_is_deeper"(int frames)
     double clock "exeunt_clock"()
     long long thread_id "(long long)PyThread_get_thread_ident"()
     object handled_exception "exeunt_handled_exception"()
     object send_none "exeunt_send_none"(object coroutine, list returned)
 
-cdef int _BATCH, _MOST_NESTED
+cdef int _BATCH, _MOST_NESTED, _MOST_FRAMES
 cdef frozenset _DATA
 cdef bint _UNCANCEL_WITHDRAWS
 
@@ -165,6 +175,7 @@ cdef bint _begin_async_turn(BaseCell cell, coroutine) except -1
 cdef _end_turn(BaseCell cell, result, error)
 
 cdef bint _task_is_ready(Runner runner) except -1
+cdef bint _waits_for_task(BaseCell cell) except -1
 cdef Runner _wake_task(BaseCell cell)
 cdef _unpark(Runner runner)
 @cython.locals(tasks=dict)

@@ -64,6 +64,7 @@ NEEDS_TASK: Any = ()
 SLICE = 0.002
 _BATCH = 128  # turns, after which an actor goes to the back of the ready queue
 _MOST_NESTED = 8  # turns on their waiters' stacks; the next one goes through the ready queue
+_MOST_FRAMES = 150  # of the recursion limit that such a turn's waiters may have used
 _REST_ITERATIONS = 2  # a timer's callback, and then the task that it wakes, each need one
 
 # Results that need no closer look, being neither coroutines nor promises of a later answer.
@@ -374,7 +375,7 @@ def _answer_now(request: BaseRequest) -> bool:
     node = cell.node
     _run_now(node, cell, request)
     outcomes = request._outcome
-    if not outcomes or type(outcomes[0]) is Failed:
+    if not outcomes or type(outcomes[0]) is Failed or not node.until:
         return False
     unclocked = node.unclocked
     if unclocked and unclocked[-1] is request:
@@ -583,7 +584,7 @@ class BaseCell:
         """`turn` has ended, other than by a plain success. Returns whether `result` is to stand."""
         raise NotImplementedError
 
-    def task_interrupted(self, error: CancelledError) -> None:
+    def task_cancelled(self, error: CancelledError) -> None:
         """The actor's task has been cancelled, in a turn or between two."""
         raise NotImplementedError
 
@@ -593,22 +594,22 @@ class BaseCell:
 
 
 def _push(cell: BaseCell, message: Message) -> None:
+    if not (cell.queued or cell.busy):
+        _make_ready(cell)  # first, so that if this raises, nothing has been sent
     if cell.mailbox is not None:
         cell.mailbox.append(message)
     elif cell.first is None:
         cell.first = message
     else:
         cell.mailbox = deque((message,))
-    if not (cell.queued or cell.busy):
-        _make_ready(cell)
 
 
 def _make_ready(cell: BaseCell) -> None:
     node = cell.node
-    cell.queued = True
-    node.ready.append(cell)
     if not node.armed:
         _arm(node)
+    node.ready.append(cell)
+    cell.queued = True
 
 
 def _shelve_request(cell: BaseCell) -> None:
@@ -638,6 +639,10 @@ def _step(cell: BaseCell, until: float) -> None:
                 message = cell.first
                 cell.first = None
             elif cell.mailbox:
+                # In a bounded mailbox, a message keeps its room until its turn can begin.
+                if type(cell.mailbox) is not deque and _waits_for_task(cell):
+                    _wake_task(cell)
+                    return
                 message = cell.mailbox.popleft()
             else:
                 break
@@ -842,7 +847,7 @@ class Runner:
             return
         error = None if task.cancelled() else task.exception()
         if error is None:
-            cell.task_interrupted(CancelledError())
+            cell.task_cancelled(CancelledError())
         else:
             cell.crashed(error)
         coroutine, self.coroutine = self.coroutine, None
@@ -861,6 +866,10 @@ def _task_is_ready(runner: Runner | None) -> bool:
     )
 
 
+def _waits_for_task(cell: BaseCell) -> bool:
+    return bool(cell.mailbox[0][0].is_async) and not _task_is_ready(cell.runner)
+
+
 def _wake_task(cell: BaseCell) -> Runner:
     """Have the actor's task take over this step. The cell stays busy until then."""
     if cell.runner is None:
@@ -876,7 +885,7 @@ def _unpark(runner: Runner) -> None:
         parking.set_result(None)
 
 
-def _swap_task(loop: object, task: object) -> object:
+def _swap_task(loop: object, task: object) -> Any:
     """Make `task` the loop's current one, and return the one that was."""
     tasks = CURRENT_TASKS
     if tasks is None:
@@ -891,7 +900,7 @@ def _go_on(runner: Runner) -> None:
     """Called from the event loop: resume the suspended turn, if any, and then take the next."""
     cell = runner._cell
     node = cell.node
-    # While the loop is owed its turn, each suspended turn that can go on still gets one step.
+    # A suspended turn always gets its step, as a task would, even if the slice is used up.
     until = clock() + (0 if node.resting else node.slice)
     node.current = cell
     try:
@@ -900,12 +909,15 @@ def _go_on(runner: Runner) -> None:
             pass
         elif cell.runner is not runner:
             _unpark(runner)  # it was abandoned, so its task ends with this turn
-        elif had_turn and cell.serving and (not cell.backlog_size() or clock() > until):
-            cell.busy = False
-            if cell.backlog_size():
-                cell.schedule()
-        else:
+        elif not (had_turn and cell.serving):
             _step(cell, until)
+        elif cell.first is None and not cell.mailbox:
+            cell.busy = False
+        elif node.has_time():  # many turns may resume at once, so new ones share one slice
+            _step(cell, node.until)
+        else:
+            cell.busy = False
+            cell.schedule()
     except BaseException as error:
         _recover(cell, error)
     finally:
@@ -922,9 +934,9 @@ def _resume_turn(runner: Runner) -> bool:
         thrown = cancellation
     if thrown is not None and isinstance(thrown, CancelledError):
         cell = runner._cell
-        cell.task_interrupted(thrown)
+        cell.task_cancelled(thrown)
         if cell.node.simulation is not None and runner.coroutine is not None:
-            cell.node.simulation.turn_interrupted(cell, runner.coroutine)
+            cell.node.simulation.turn_cancelled(cell, runner.coroutine)
     is_over = runner.coroutine is None or _step_coroutine(runner, thrown)
     thrown = cancellation = None  # see `_step_coroutine`
     return is_over
@@ -956,6 +968,8 @@ def _step_coroutine(runner: Runner, thrown: BaseException | None) -> bool:
     finally:
         if not runner.in_task:
             _swap_task(node.loop, outer)
+    if outer is not None and outer.cancelling():
+        node.until = 0.0  # the waiter must yield, so that its cancellation lands at this await
     if failure is None and not returned:
         _suspend(runner, awaited)
         return False
@@ -1023,7 +1037,7 @@ class Simulation(Protocol):
 
     def turn_suspended(self, cell: Any, coroutine: object) -> None: ...
 
-    def turn_interrupted(self, cell: Any, coroutine: object) -> None:
+    def turn_cancelled(self, cell: Any, coroutine: object) -> None:
         """A cancellation is about to be thrown into the async turn."""
 
     def turn_raised(self, cell: Any, coroutine: object, error: BaseException) -> BaseException:
@@ -1063,7 +1077,7 @@ class BaseNode:
         self.armed = False  # `_run` is scheduled or running
         self.resting = False  # the slice is used up, and the rest of the loop has its turn
         self.slice = SLICE if simulation is None else float("-inf")
-        self.until = 0.0  # the end of the present slice
+        self.until = 0.0  # the end of the present slice, or 0 once it is over
         self.last_overrun = 0.0
 
         self.alarms = Alarms(loop, self.context)
@@ -1182,10 +1196,11 @@ class BaseNode:
 
 
 def _arm(node: BaseNode) -> None:
+    # The flag comes last, since a Ctrl-C or a RecursionError may land in the call.
+    node.loop.call_soon(node._run, context=node.context)
     node.armed = True
     if not node.resting:
         node.until = clock() + node.slice
-    node.loop.call_soon(node._run, context=node.context)
 
 
 def _has_time(node: BaseNode) -> bool:
@@ -1217,6 +1232,8 @@ def _run_now(node: BaseNode, cell: BaseCell, reply: BaseReply) -> bool:
         return False
     if node.depth >= _MOST_NESTED or not (clock() < until or _has_time(node)):
         return False
+    if cell.runner is not None and stack_is_deeper(_MOST_FRAMES):
+        return False
     # If the waiter is a turn, this one must find it waiting, in case it asks in return (R2).
     waiter = None if outer is None else outer.runner
     if waiter is not None and waiter.task is asyncio.current_task(node.loop):
@@ -1245,9 +1262,9 @@ def _overran(node: BaseNode, cell: BaseCell, until: float) -> None:
     since, node.last_overrun = max(until, node.last_overrun), clock()
     node.overran(cell, node.last_overrun - since)
     if not node.resting:
+        node._rest(_REST_ITERATIONS)
         node.resting = True
         node.until = 0.0
-        node._rest(_REST_ITERATIONS)
 
 
 def _start_clocks(node: BaseNode) -> None:

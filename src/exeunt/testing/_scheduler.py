@@ -104,7 +104,7 @@ class SeededScheduler:
             self._struck[cell] = coroutine
             cell.runner.task.cancel()
 
-    def turn_interrupted(self, cell: Cell, coroutine: object) -> None:
+    def turn_cancelled(self, cell: Cell, coroutine: object) -> None:
         if cell.runner and self._struck.get(cell) is coroutine and not cell.life.force:
             cell.runner.task.uncancel()
 

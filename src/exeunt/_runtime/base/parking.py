@@ -7,6 +7,7 @@ is waiting on, so `task.cancel()`, `asyncio.timeout`, `TaskGroup` and cancel sco
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,8 +19,11 @@ def _probe(name: str) -> Any:
 
 
 # Making a task current needs one of asyncio's private names. Without either, the task is woken.
-SWAP_CURRENT_TASK: Callable[[Any, Any], Any] | None = _probe("_swap_current_task")  # from 3.12
-CURRENT_TASKS: dict[Any, Any] | None = None if SWAP_CURRENT_TASK else _probe("_current_tasks")
+SWAP_CURRENT_TASK: Callable[[Any, Any], Any] | None = _probe("_swap_current_task")
+# Later Pythons still have this name, but their tasks may ignore it.
+CURRENT_TASKS: dict[Any, Any] | None = (
+    _probe("_current_tasks") if sys.version_info < (3, 12) else None
+)
 CAN_SWAP_TASKS = SWAP_CURRENT_TASK is not None or type(CURRENT_TASKS) is dict
 
 

@@ -5,6 +5,7 @@ The compiled kernel does not call these. `kernel.pxd` gives it the C API's form 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Coroutine
 from contextvars import Context, ContextVar
 from sys import exception as handled_exception
@@ -12,7 +13,16 @@ from threading import get_ident as thread_id
 from time import perf_counter as clock
 from typing import Any
 
-__all__ = ["allocate", "clock", "handled_exception", "run_in", "send_none", "thread_id", "value_of"]
+__all__ = [
+    "allocate",
+    "clock",
+    "handled_exception",
+    "run_in",
+    "send_none",
+    "stack_is_deeper",
+    "thread_id",
+    "value_of",
+]
 
 allocate = object.__new__  # an instance, without a call of its __init__
 run_in = Context.run
@@ -26,3 +36,11 @@ def send_none(coroutine: Coroutine[Any, Any, Any], returned: list[Any]) -> Any:
     except StopIteration as stop:
         returned.append(stop.value)
         return None
+
+
+def stack_is_deeper(frames: int) -> bool:
+    try:
+        sys._getframe(frames)
+    except ValueError:
+        return False
+    return True

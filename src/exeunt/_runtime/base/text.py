@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import CoroutineType, FrameType, GeneratorType
 
 from exeunt._text import one_line
 
@@ -28,9 +28,11 @@ def seconds(value: float) -> str:
 
 
 def coroutine_frames(coroutine: object) -> Iterator[FrameType]:
-    """Where a suspended coroutine is waiting, outermost frame first."""
-    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        yield frame
+    """Where a suspended coroutine is waiting, outermost frame first. Compiled ones have none."""
+    while coroutine is not None:
+        frame = getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None)
+        if frame is not None and isinstance(coroutine, (CoroutineType, GeneratorType)):
+            yield frame
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
 
 

@@ -126,7 +126,7 @@ class Cell(BaseCell):
     advance = turns.advance
     turn_began = turns.turn_began
     turn_ended = turns.turn_ended
-    task_interrupted = turns.task_interrupted
+    task_cancelled = turns.task_cancelled
     crashed = turns.crashed
 
     cancel_turn = turns.cancel_turn

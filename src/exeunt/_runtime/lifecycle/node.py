@@ -70,7 +70,8 @@ class Node(MessageNode):
         self.leases: Leases | None = None
         self.turn_alarms: dict[Cell, Alarm] = {}  # for the running turns that have a turn_timeout
         self.cancellers: dict[Cell, Canceller] = {}  # for the running turns of killed actors
-        self.interrupted: asyncio.Task[Any] | None = None  # see `interrupts`
+        # The task in which `Interrupted` was last raised. That counts as its first cancellation.
+        self.interrupted: asyncio.Task[Any] | None = None
         self.kills_in_transit: dict[Cell, float] = {}  # posted by other threads, and when
         let_go_in_forks(self, Node._leave_to_parent)
 

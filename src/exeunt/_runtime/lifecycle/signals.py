@@ -91,12 +91,13 @@ def send_kill(cell: Cell, why: Cause | None) -> None:
     cell.do(kill, why)
 
 
-def interrupt(cell: Cell, reason: ExitReason, cause: Cause) -> bool:
+def force_exit(cell: Cell, reason: ExitReason, cause: Cause) -> bool:
+    """End it as an untrapped signal does: cancel its turn, and skip `on_stop`."""
     return _become(cell, lifecycle.interrupt(cell.life, reason), cause)
 
 
 def panic(cell: Cell, error: BaseException, where: str) -> None:
-    """The actor's own code has raised."""
+    """The actor's own code has raised. If that is `Interrupted`, it is a kill and no panic."""
     if isinstance(error, Interrupted):
         kill(cell, error.why)
     else:
@@ -114,7 +115,7 @@ def panic_beside(cell: Cell, error: BaseException, where: str) -> None:
 def crash(cell: Cell, error: BaseException, where: str = "the runtime") -> None:
     """The runtime itself has raised, so nothing more of the actor's code can safely run."""
     reason = causes.capture(error)
-    if interrupt(cell, reason, causes.of_panic(reason, where)):
+    if force_exit(cell, reason, causes.of_panic(reason, where)):
         cell.raised = reason
     else:
         explanations.record_cleanup_failure(cell, reason, where)
@@ -196,7 +197,7 @@ def _apply(cell: Cell, signal: Signal) -> Effect:
 
     if signal.effect is Effect.INTERRUPT:
         how = "its parent" if signal.from_parent else "a link" if signal.notice else "a signal"
-        interrupt(cell, reason, Cause("ended by {}, with {}", how, reason, earlier=signal.cause))
+        force_exit(cell, reason, Cause("ended by {}, with {}", how, reason, earlier=signal.cause))
     elif signal.effect is Effect.LOG:
         log.log(
             logging.WARNING,

@@ -156,7 +156,7 @@ def turn_ended(
         return False
     elif handler is _START and isinstance(error, StartAborted):
         cause = Cause("ended with {}", error.reason, earlier=error._cause_chain)
-        signals.interrupt(cell, error.reason, cause)
+        signals.force_exit(cell, error.reason, cause)
     else:
         signals.panic(cell, error, f"{handler.name if cell.actor is not None else '__init__'}()")
     if request is not None:
@@ -191,7 +191,7 @@ def _outlasted(handler: Handler, timeout: float) -> Cause:
 
 
 def cancel_turn(cell: Cell, why: Cause) -> None:
-    """The actor has been killed or interrupted. A turn that is running has a grace to end in."""
+    """The actor has been killed or forced to exit. A running turn has a grace to end in."""
     node, runner = cell.node, cell.runner
     if runner is not None and runner.coroutine is not None:
         node.cancellers[cell] = Canceller(cell, runner.task, partial(_abandon, cell, runner))
@@ -211,7 +211,7 @@ def _abandon(cell: Cell, runner: Runner) -> None:
     cell.wake()
 
 
-def task_interrupted(cell: Cell, error: CancelledError) -> None:
+def task_cancelled(cell: Cell, error: CancelledError) -> None:
     """Between turns, a cancellation that is not the runtime's or a teardown's is a panic (X2)."""
     cell.node.root.notice_teardown()
     runner = cell.runner

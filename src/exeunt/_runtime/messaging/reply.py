@@ -212,9 +212,9 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
             finally:
                 if runner is not None:
                     runner.wait_on(None)
-        elif not go_on or type(outcomes[0]) is Failed or (cell is not None and cell.life.force):
+        elif not go_on or type(outcomes[0]) is Failed or _is_being_cancelled(cell):
             try:
-                yield  # this also lets in the cancellation of a waiter that has just been killed
+                yield
             except BaseException:
                 self._declined(waited=True)
                 raise
@@ -270,6 +270,17 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         awaited = steps.send(None) if error is None else steps.throw(error)
         self._drivers[task] = steps
         return awaited
+
+
+def _is_being_cancelled(cell: BaseCell | None) -> bool:
+    """If so the waiter must yield, even with its answer, or the cancellation would land later."""
+    if cell is not None and cell.life.force:
+        return True
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # no loop is running
+        return False
+    return task is not None and task.cancelling() > 0
 
 
 def _home(cell: Any, other: MessageNode) -> MessageNode | None:
