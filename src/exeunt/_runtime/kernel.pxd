@@ -138,7 +138,7 @@ cdef class Runner:
     cdef list _returned
     cdef object _context, _parking, _cancellation, _thrown
     cdef readonly object task, coroutine, since, awaited, waiting_on
-    cdef readonly bint in_task
+    cdef readonly bint in_task, is_ready
 
 
 cdef class BaseNode:
@@ -167,14 +167,13 @@ cdef _shelve_request(BaseCell cell)
 @cython.locals(left=int, message=tuple)
 cdef _step(BaseCell cell, double until)
 cdef _recover(BaseCell cell, error)
-@cython.locals(handler=Handler, args=tuple, request=BaseRequest, hooked=bint)
+@cython.locals(handler=Handler, args=tuple, request=BaseRequest, hooked=bint, runner=Runner)
 cdef bint _begin_turn(BaseCell cell, tuple message) except -1
 cdef bint _is_coroutine(result) except -1
 cdef bint _begin_async_turn(BaseCell cell, coroutine) except -1
 @cython.locals(handler=Handler, request=BaseRequest)
 cdef _end_turn(BaseCell cell, result, error)
 
-cdef bint _task_is_ready(Runner runner) except -1
 cdef bint _waits_for_task(BaseCell cell) except -1
 cdef Runner _wake_task(BaseCell cell)
 cdef _unpark(Runner runner)
@@ -194,6 +193,7 @@ cdef bint _has_time(BaseNode node) except -1
 cdef _take_steps(BaseNode node)
 @cython.locals(until=double, outer=BaseCell, waiter=Runner)
 cdef bint _run_now(BaseNode node, BaseCell cell, BaseReply reply) except -1
+cdef bint _is_current(Runner runner) except -1
 cdef _overran(BaseNode node, BaseCell cell, double until)
 @cython.locals(request=BaseRequest)
 cdef _start_clocks(BaseNode node)

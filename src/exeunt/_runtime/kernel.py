@@ -63,7 +63,7 @@ NEEDS_TASK: Any = ()
 # the real clock, whatever the loop's says.
 SLICE = 0.002
 _BATCH = 128  # turns, after which an actor goes to the back of the ready queue
-_MOST_NESTED = 8  # turns on their waiters' stacks; the next one goes through the ready queue
+_MOST_NESTED = 8  # async turns on one stack; the next one goes through the ready queue
 _MOST_FRAMES = 150  # of the recursion limit that such a turn's waiters may have used
 _REST_ITERATIONS = 2  # a timer's callback, and then the task that it wakes, each need one
 
@@ -369,8 +369,7 @@ def _answer_now(request: BaseRequest) -> bool:
     cell = request._fast_target
     if cell is None or cell.fast_thread != thread_id():
         return False
-    message = cell.first
-    if message is None or message[3] is not request:
+    if cell.first is None or cell.first[3] is not request:
         return False
     node = cell.node
     _run_now(node, cell, request)
@@ -672,7 +671,7 @@ def _recover(cell: BaseCell, error: BaseException) -> None:
 def _begin_turn(cell: BaseCell, message: Message) -> bool:
     """Every turn begins here. Returns whether it is over; if not, the cell stays busy."""
     handler, args, kwargs, request = message
-    if handler.is_async and not _task_is_ready(cell.runner):
+    if handler.is_async and (cell.runner is None or not cell.runner.is_ready):
         cell.first = message
         _wake_task(cell)
         return False
@@ -706,7 +705,16 @@ def _begin_turn(cell: BaseCell, message: Message) -> bool:
                 cell.request = None
                 _answer(request, result)
             return True
-        if type(result) is CoroutineType or _is_coroutine(result):
+        runner = cell.runner
+        if (
+            runner is not None
+            and runner.is_ready
+            and cell.serving
+            and type(result) is CoroutineType
+        ):
+            runner.coroutine = result
+            return _step_coroutine(runner, None)
+        if _is_coroutine(result):
             return _begin_async_turn(cell, result)
         _end_turn(cell, result, None)
         return True
@@ -716,6 +724,8 @@ def _begin_turn(cell: BaseCell, message: Message) -> bool:
 
 def _is_coroutine(result: object) -> bool:
     """Compiled code has coroutine types of its own. A reply is one too, but is forwarded."""
+    if type(result) is CoroutineType:
+        return True
     if type(result) in _DATA:
         return False
     return result._holds_turn if isinstance(result, Later) else isinstance(result, Coroutine)
@@ -727,9 +737,8 @@ def _begin_async_turn(cell: BaseCell, coroutine: Any) -> bool:
         _end_turn(cell, None, None)
         return True
     runner = cell.runner
-    if runner is not None and _task_is_ready(runner):
+    if runner is not None and runner.is_ready:
         runner.coroutine = coroutine
-        runner.since = None
         return _step_coroutine(runner, None)
     runner = _wake_task(cell)
     runner.coroutine = coroutine
@@ -738,11 +747,12 @@ def _begin_async_turn(cell: BaseCell, coroutine: Any) -> bool:
 
 
 def _end_turn(cell: BaseCell, result: Any, error: BaseException | None) -> None:
-    request, cell.request = cell.request, None
+    request = cell.request
+    cell.request = None
     handler: Any = cell.turn
     is_usual = error is None and cell.serving and not (cell.timed or handler.carries)
     if (is_usual or cell.turn_ended(request, result, error)) and request is not None:
-        if isinstance(result, Later):
+        if type(result) not in _DATA and isinstance(result, Later):
             request.stage = DEFERRED
             result._accept(cell, request)
         else:
@@ -774,6 +784,7 @@ class Runner:
         "awaited",
         "coroutine",
         "in_task",
+        "is_ready",
         "since",
         "task",
         "waiting_on",
@@ -787,6 +798,7 @@ class Runner:
         self.awaited: Any = None  # the future that it is suspended on
         self.waiting_on: Any = None  # the reply that it is awaiting, for finding deadlocks (R2)
         self.in_task = False  # the task itself is running
+        self.is_ready = False  # the task is running or can be swapped in, so a turn can start
         self._parking: Parking | None = None  # None while the task is awake, or about to be
         self._cancellation: CancelledError | None = None  # to be thrown at the next step
         self._thrown: BaseException | None = None  # what `awaited` raised, likewise
@@ -810,17 +822,18 @@ class Runner:
 
     def woken(self) -> Parking | None:
         cell = self._cell
-        self.in_task = True
+        self.in_task = self.is_ready = True
         try:
             _go_on(self)
         finally:
-            self.in_task = False
+            self.in_task = self.is_ready = False
         if self.coroutine is None and (cell.dead or cell.runner is not self):
             if cell.runner is self:
                 cell.runner = None
             return None
         self._parking = parking = Parking(loop=cell.node.loop)
         parking.driver = self
+        self.is_ready = CAN_SWAP_TASKS
         return parking
 
     def _resume(self, future: Future[Any] | None = None) -> None:
@@ -859,15 +872,8 @@ class Runner:
         cell.schedule()
 
 
-def _task_is_ready(runner: Runner | None) -> bool:
-    """Whether an async turn can start on the spot."""
-    return runner is not None and (
-        runner.in_task or (CAN_SWAP_TASKS and runner._parking is not None)
-    )
-
-
 def _waits_for_task(cell: BaseCell) -> bool:
-    return bool(cell.mailbox[0][0].is_async) and not _task_is_ready(cell.runner)
+    return bool(cell.mailbox[0][0].is_async) and (cell.runner is None or not cell.runner.is_ready)
 
 
 def _wake_task(cell: BaseCell) -> Runner:
@@ -882,6 +888,7 @@ def _wake_task(cell: BaseCell) -> Runner:
 def _unpark(runner: Runner) -> None:
     parking, runner._parking = runner._parking, None
     if parking is not None:
+        runner.is_ready = False
         parking.set_result(None)
 
 
@@ -890,8 +897,10 @@ def _swap_task(loop: object, task: object) -> Any:
     tasks = CURRENT_TASKS
     if tasks is None:
         return SWAP_CURRENT_TASK(loop, task)  # type: ignore[misc]
-    outer = tasks.pop(loop, None)
-    if task is not None:
+    outer = tasks.get(loop)
+    if task is None:
+        del tasks[loop]
+    else:
         tasks[loop] = task
     return outer
 
@@ -956,6 +965,7 @@ def _step_coroutine(runner: Runner, thrown: BaseException | None) -> bool:
     returned = runner._returned
     awaited = failure = None
     outer = None if runner.in_task else _swap_task(node.loop, runner.task)
+    node.depth += 1
     try:
         if thrown is None:
             awaited = send_none(runner.coroutine, returned)
@@ -966,6 +976,7 @@ def _step_coroutine(runner: Runner, thrown: BaseException | None) -> bool:
     except BaseException as error:
         failure = error
     finally:
+        node.depth -= 1
         if not runner.in_task:
             _swap_task(node.loop, outer)
     if outer is not None and outer.cancelling():
@@ -975,7 +986,7 @@ def _step_coroutine(runner: Runner, thrown: BaseException | None) -> bool:
         return False
     if failure is not None and node.simulation is not None:
         failure = node.simulation.turn_raised(cell, runner.coroutine, failure)
-    runner.coroutine = None
+    runner.coroutine = runner.since = None
     if runner._cancellation is not None:
         _unpark(runner)
     _end_turn(cell, returned.pop() if returned else None, failure)
@@ -1073,7 +1084,7 @@ class BaseNode:
 
         self.ready: deque[BaseCell] = deque()  # may also hold cells that have had their step
         self.current: Any = None  # the cell whose code has the thread
-        self.depth = 0  # how many turns are running on their waiters' stacks
+        self.depth = 0  # how many async turns are on the stack
         self.armed = False  # `_run` is scheduled or running
         self.resting = False  # the slice is used up, and the rest of the loop has its turn
         self.slice = SLICE if simulation is None else float("-inf")
@@ -1230,28 +1241,29 @@ def _run_now(node: BaseNode, cell: BaseCell, reply: BaseReply) -> bool:
     # An error raised while the waiter handles another would get that one as its __context__.
     if cell.busy or context is None or handled_exception() is not None:
         return False
-    if node.depth >= _MOST_NESTED or not (clock() < until or _has_time(node)):
+    if clock() >= until and not _has_time(node):
         return False
-    if cell.runner is not None and stack_is_deeper(_MOST_FRAMES):
+    if cell.runner is not None and (node.depth >= _MOST_NESTED or stack_is_deeper(_MOST_FRAMES)):
         return False
     # If the waiter is a turn, this one must find it waiting, in case it asks in return (R2).
-    waiter = None if outer is None else outer.runner
-    if waiter is not None and waiter.task is asyncio.current_task(node.loop):
+    waiter = None
+    if outer is not None and _is_current(outer.runner):
+        waiter = outer.runner
         waiter.waiting_on = reply
-    else:
-        waiter = None
     node.current = cell
-    node.depth += 1
     try:
         run_in(context, _step, cell, 0.0)
     finally:
         node.current = outer
-        node.depth -= 1
         if waiter is not None:
             waiter.waiting_on = None
     if clock() > until:
         _overran(node, cell, until)
     return True
+
+
+def _is_current(runner: Runner | None) -> bool:
+    return runner is not None and runner.task is asyncio.current_task(runner._cell.node.loop)
 
 
 def _overran(node: BaseNode, cell: BaseCell, until: float) -> None:

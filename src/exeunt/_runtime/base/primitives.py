@@ -5,9 +5,9 @@ The compiled kernel does not call these. `kernel.pxd` gives it the C API's form 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Coroutine
 from contextvars import Context, ContextVar
+from sys import _getframe
 from sys import exception as handled_exception
 from threading import get_ident as thread_id
 from time import perf_counter as clock
@@ -40,7 +40,7 @@ def send_none(coroutine: Coroutine[Any, Any, Any], returned: list[Any]) -> Any:
 
 def stack_is_deeper(frames: int) -> bool:
     try:
-        sys._getframe(frames)
+        _getframe(frames)
     except ValueError:
         return False
     return True
