@@ -67,6 +67,7 @@ installs: $(VENV)/.exeunt
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.speed
+	@$(BIN)/python -m bench.calls
 	@$(BIN)/python -m bench.scale
 	@$(BIN)/python -m bench.charts
 	@$(BIN)/python -m bench.mcp

@@ -53,7 +53,7 @@ async def compare(title: str, ours: Timer, theirs: Timer, target: str) -> list[s
     """A target of "≥" is for the rate, and one of "≤" for the time."""
     rounds = [(await ours(), await theirs()) for _ in range(ROUNDS + 1)][1:]
     ratio = median(a / b if target[0] == "≤" else b / a for a, b in rounds)
-    times = (f"{median(one[side] for one in rounds) * 1e6:,.1f} µs" for side in (0, 1))
+    times = (f"{median(one[side] for one in rounds) * 1e6:,.2f} µs" for side in (0, 1))
     return [title, *times, f"{ratio:.2f}", target]
 
 

@@ -1,45 +1,62 @@
-"""A room that monitors its members, and so notices however they leave."""
+"""A room with a stream for each subscriber, so that it notices however they leave."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
-from exeunt import Actor, Down, Monitor, Ref, System
+from exeunt import Actor, Ref, System, concurrent, raises
+
+BACKLOG = 1000  # lines that a subscriber may fall behind by
+
+
+class TooSlow(Exception):
+    pass
+
+
+class Room(Actor):
+    def __init__(self) -> None:
+        self.inboxes: set[asyncio.Queue[str]] = set()
+
+    def say(self, line: str) -> None:
+        for inbox in self.inboxes:
+            if not inbox.full():
+                inbox.put_nowait(line)
+
+    @concurrent  # so that `say` and other subscriptions run beside it
+    @raises(TooSlow)
+    async def subscribe(self, name: str) -> AsyncIterator[str]:
+        self.inboxes.add(inbox := asyncio.Queue[str](BACKLOG))
+        try:
+            yield f"welcome, {name}"
+            while not inbox.full():
+                yield await inbox.get()
+            raise TooSlow(f"{name} has missed lines")
+        finally:  # the subscriber has closed the stream, been cancelled, or ended
+            self.inboxes.remove(inbox)
+            self.say(f"{name} has left")
 
 
 class Member(Actor):
-    def __init__(self, name: str, room: "Ref[Room]") -> None:
-        self.name, self.room = name, room
+    def __init__(self, name: str, room: Ref[Room]) -> None:
+        self.name, self.room = name, room.with_timeout(None)  # a room may be quiet for long
 
     async def on_start(self) -> None:
-        await self.room.ask(Room.join, self.name, self.ctx.ref)
+        lines = self.room.stream(Room.subscribe, self.name)
+        self.hear(await anext(lines))
+        self.ctx.listen(lines, self.hear)
 
     def hear(self, line: str) -> None:
         print(f"{self.name} hears: {line}")
 
 
-class Room(Actor):
-    def __init__(self) -> None:
-        self.members: dict[Monitor, tuple[str, Ref[Member]]] = {}
-
-    def join(self, name: str, member: Ref[Member]) -> None:
-        self.members[self.ctx.monitor(member)] = (name, member)
-
-    def say(self, line: str) -> None:
-        for _, member in self.members.values():
-            member.tell(Member.hear, line)
-
-    def on_down(self, notice: Down) -> None:
-        name, _ = self.members.pop(notice.monitor)
-        self.say(f"{name} has left: {notice.reason}")
-
-
 async def main() -> None:
     async with System() as system:
         room = await system.spawn(Room.spec())
-        red, green, _ = [await system.spawn(Member.spec(n, room)) for n in ("red", "green", "blue")]
-        await room.ask(Room.say, "welcome")
-        await red.drain()
-        await green.kill()
-        await room.ask(Room.say, "goodbye")
+        red, green = [await system.spawn(Member.spec(name, room)) for name in ("red", "green")]
+        async with room.stream(Room.subscribe, "blue") as lines:
+            for action in (red.stop, green.kill, lambda: room.ask(Room.say, "goodbye")):
+                print("blue hears:", await anext(lines))
+                await action()
+            print("blue hears:", await anext(lines))
 
 
 if __name__ == "__main__":

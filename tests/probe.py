@@ -1,9 +1,10 @@
 """An actor that does what a test tells it to, and writes down what happens to it."""
 
 import asyncio
+import itertools
 from contextlib import suppress
 
-from exeunt import Actor, ActorStopped, raises
+from exeunt import Actor, ActorStopped, cancellable, concurrent, raises
 from exeunt.testing import idle
 
 
@@ -69,6 +70,82 @@ class Probe(Actor):
 
     def crash(self):
         explode()
+
+
+class Source(Probe):
+    """Streams, and the other kinds of call. Each generator logs how many items it has made."""
+
+    ask_timeout = 60
+
+    @raises(Declared)
+    async def count(self, limit=None, then=None, item=int):
+        made = 0
+        try:
+            for made in itertools.islice(itertools.count(1), limit):
+                yield item(made)
+            if then is not None and asyncio.iscoroutine(waiting := then(self)):
+                await waiting
+        finally:
+            self.log.append(("closed", made))
+
+    @raises(Declared)
+    def count_plainly(self, limit=None, then=None, item=int):
+        made = 0
+        try:
+            for made in itertools.islice(itertools.count(1), limit):
+                yield item(made)
+            if then is not None:
+                then(self)
+        finally:
+            self.log.append(("closed", made))
+
+    @concurrent
+    @raises(Declared)
+    async def count_beside(self, limit=None, then=None, item=int):
+        made = 0
+        try:
+            for made in itertools.islice(itertools.count(1), limit):
+                yield item(made)
+            if then is not None and asyncio.iscoroutine(waiting := then(self)):
+                await waiting
+        finally:
+            self.log.append(("closed", made))
+
+    @raises(Declared)
+    @concurrent
+    async def beside(self, action):
+        return await action(self)
+
+    @concurrent(limit=2)
+    @raises(Declared)
+    async def in_pairs(self, action):
+        return await action(self)
+
+    @cancellable
+    @raises(Declared)
+    async def until_cancelled(self, action):
+        return await action(self)
+
+    @cancellable
+    @raises(Declared)
+    @concurrent(limit=2)
+    async def beside_until_cancelled(self, action):
+        return await action(self)
+
+
+def refuse(*_):
+    raise Declared("no")
+
+
+async def read_all(stream):
+    """Its items, and the error that it ended with, if any."""
+    items = []
+    try:
+        async for item in stream:
+            items.append(item)
+    except Exception as error:
+        return items, error
+    return items, None
 
 
 async def probe(system, start=None, stop=None, **options):

@@ -20,7 +20,7 @@ EXAMPLES = {
     "agents": ["drafter: handed_off", "editor: done: FIRST LINE", "counter: done"],
     "bank": ["3 of 10 transfers went through", "balances: 10 90"],
     "blocking_script": ["[('to', 400), ('be', 200)]"],
-    "chat_room": ["blue hears: red has left: Normal()", "blue hears: green has left: Killed()"],
+    "chat_room": ["blue hears: red has left", "blue hears: green has left", "blue hears: goodbye"],
     "exit_reasons": "Normal( Shutdown( Panic( Failure( Kill( Killed( NoProc( NoConnection(".split(),  # noqa: SIM905
     "order_workflow": ["killed in ['packing']", "opened in ['packing']", "ended in ['shipped']"],
     "reconnecting_feed": [*(f"price {n}" for n in range(100, 109)), "ended with Shutdown()"],

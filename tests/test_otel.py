@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from exeunt import AskTimeout, OnProcess, OnThread, Supervisor, System
 from exeunt.otel import instrument
 from exeunt.testing import idle
-from tests.probe import Probe, block, forever, stopped
+from tests.probe import Probe, Source, block, forever, read_all, refuse, stopped
 
 
 @pytest.fixture
@@ -197,3 +197,27 @@ async def test_the_size_of_mailboxes_is_an_up_down_counter(otel):
         [resource] = otel.reader.get_metrics_data().resource_metrics
     [size] = [m.data for m in resource.scope_metrics[0].metrics if m.name == "exeunt.mailbox.size"]
     assert isinstance(size, Sum) and not size.is_monotonic
+
+
+@pytest.mark.parametrize("placement", [None, OnProcess()])
+async def test_a_stream_or_a_call_is_one_span_in_which_its_handler_runs(otel, placement):
+    def own_span(_):
+        return trace.get_current_span().get_span_context().span_id
+
+    async def after_an_await(self):
+        await asyncio.sleep(0)
+        return own_span(self)
+
+    async with otel.system as system:
+        ref = await system.spawn(Source.spec().options(placement=placement))
+        items, _ = await read_all(ref.stream(Source.count, 200, refuse, own_span))
+        async with ref.stream(Source.count_beside, None, None, own_span) as stream:
+            seen = [*set(items), await anext(stream)]
+        seen += await asyncio.gather(*(ref.ask(Source.in_pairs, after_an_await) for _ in "abc"))
+    spans = {span.context.span_id: span for span in otel.spans.get_finished_spans()}
+    assert len(spans) == len(seen) == 5
+    assert [(spans[id].name, spans[id].attributes.get("error.type")) for id in seen] == [
+        ("Source.count", "Declared"),
+        ("Source.count_beside", None),
+        *[("Source.in_pairs", None)] * 3,
+    ]

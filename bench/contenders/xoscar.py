@@ -27,6 +27,13 @@ class Counter(xoscar.Actor):
         return self.count
 
 
+class Source(xoscar.Actor):
+    @xoscar.generator
+    async def tokens(self, count: int) -> AsyncIterator[str]:
+        for _ in range(count):
+            yield "token"
+
+
 class Relay(xoscar.Actor):
     def join(self, successor: Any) -> None:
         self.successor = successor

@@ -15,8 +15,9 @@ import pytest
 from click.testing import CliRunner
 from textual.widgets import DataTable
 
-from exeunt import ActorStopped, DynamicSupervisor, Supervisor, System
+from exeunt import ActorStopped, DynamicSupervisor, OnProcess, Supervisor, System
 from exeunt._cli import main
+from exeunt._cli.inspector import ask
 from exeunt._cli.live_view import ROWS, Top
 from exeunt._runtime.inspection import answers, server
 from exeunt.events import LoopBlocked
@@ -24,7 +25,7 @@ from exeunt.testing import Recorder, idle
 from tests.cli import hung
 from tests.cli.hung import MARKUP, Worker, named
 from tests.needs import lacking
-from tests.probe import Probe
+from tests.probe import Probe, Source, forever
 
 ROOT = Path(__file__).parents[2]
 PID = str(os.getpid())
@@ -237,3 +238,24 @@ async def test_top_sorts_a_crowd_and_shows_the_selected_actors_stack(actor_loop)
             await shows("chosen", "threading.Event().wait()  # here")
             assert table.row_count == 1
         caller.kill(), db.kill()
+
+
+@pytest.mark.parametrize("placement", [None, OnProcess()])
+async def test_streams_and_concurrent_calls_are_shown(actor_loop, placement):
+    def chosen(name):
+        [answer] = ask(os.getpid(), ask="top", sort="actor", limit=9, chosen=rows()[name]["id"])
+        return answer["chosen"]
+
+    async with System(inspect=True) as system:
+        spec = Source.spec().options(placement=placement, shutdown_timeout=0)
+        stalled, slow, busy = [await system.spawn(spec.options(name=name)) for name in "abc"]
+        streams = [stalled.stream(Source.count), slow.stream(Source.count, 1, forever)]
+        for _ in range(5):
+            busy.tell(Source.in_pairs, forever)
+        await until(lambda: chosen("a")["waiting_on"] == "its stream's reader")
+        await until(lambda: "yield item(made)" in (chosen("a")["stack"] or ""))
+        await until(lambda: "await waiting" in (chosen("b")["stack"] or ""))
+        await until(lambda: "in in_pairs" in (chosen("c")["stack"] or ""))
+        await until(lambda: rows()["c"]["mailbox"] == 3)
+        await until(lambda: "in_pairs() x 2" in exeunt("tree", PID))
+        assert all("open" in repr(stream) for stream in streams)

@@ -19,7 +19,7 @@ from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
 from mcp.server.streamable_http import EventMessage, EventStore
 
-from exeunt import Actor, OnProcess
+from exeunt import Actor, OnProcess, cancellable
 from exeunt.mcp import Host
 from exeunt.sessions import SessionEnded
 
@@ -48,12 +48,26 @@ class Tally(Actor):
         self.count += 1
         return self.count
 
+    def get_system(self):
+        return self.ctx.system
+
     def crash(self):
         raise OSError("a secret")
 
     async def hang(self):
         write(self.log, "hanging")
         await asyncio.Event().wait()
+
+    @cancellable
+    async def search(self):
+        try:
+            await self.hang()
+        finally:
+            write(self.log, "unwound")
+
+    async def follow(self):
+        yield
+        await self.search()
 
 
 class Tokens:
@@ -114,6 +128,23 @@ def make_host(
     @server.tool()
     async def ask(what: str, handle: str = "") -> int:
         return await actor(handle).ask(getattr(Tally, what))
+
+    @server.tool()
+    async def follow() -> None:
+        async for _ in host.current().stream(Tally.follow):
+            pass
+
+    @server.tool()
+    async def fail(how: str) -> None:
+        ref = host.current()
+        if how == "elsewhere":
+            ref = await (await ref.ask(Tally.get_system)).spawn(Tally.spec(log, False))
+        async with anyio.create_task_group():
+            await (
+                ref.with_timeout(0.05).ask(Tally.search)
+                if how == "slowly"
+                else ref.ask(Tally.crash)
+            )
 
     @server.tool()
     def ask_from_thread(handle: str = "") -> int:

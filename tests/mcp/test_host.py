@@ -280,3 +280,24 @@ async def test_the_example_takes_away_its_shell_its_children_and_its_folder(acto
         name, folder, *pids = (await call(client, "run", command="echo $name $PWD $$ $!")).split()
         assert name == "kept" and Path(folder).is_dir() and all(is_running(int(p)) for p in pids)
     assert not Path(folder).exists() and [is_running(int(pid)) for pid in pids] == [False, False]
+
+
+@pytest.mark.parametrize("placed", [False, True])
+async def test_cancelling_a_tool_call_cancels_the_handler_or_stream_it_waits_on(serve, placed):
+    served = serve(placed=placed)
+    async with served.client() as client:
+        for count, tool in enumerate([{"name": "ask", "what": "search"}, {"name": "follow"}], 1):
+            calling = asyncio.create_task(call(client, **tool))
+            await served.until("hanging", count)
+            calling.cancel()
+            await served.until("unwound", count)
+        assert await call(client, "ask", what="add") == "1"
+
+
+async def test_the_model_sees_why_an_ask_failed_but_nothing_of_a_panic(serve):
+    async with serve().client() as client:
+        slow, elsewhere = [await call(client, "fail", how=how) for how in ("slowly", "elsewhere")]
+        crashed = await call(client, "fail", how="here")
+    assert slow == "error: Error executing tool fail: The call timed out. The work may have begun."
+    assert "A part of the server ended" in elsewhere and "session has ended" in crashed
+    assert not any(word in elsewhere + crashed for word in ("secret", "OSError", "Tally"))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextvars import ContextVar
 
 from exeunt import Actor
-from tests.probe import Probe
+from tests.probe import Probe, Source
 
 TENANT = ContextVar("tenant", default=None)
 
@@ -143,6 +143,29 @@ class Stage:
         """A new probe, placed unless the options say otherwise, and its log."""
         log = await self.log()
         return await self.system.spawn(self.spec(log, start, stop, **options)), log
+
+    def source_spec(self, log, **options):
+        return Source.spec(log).options(**{"placement": self.placement, **options})
+
+    async def source(self, **options):
+        log = await self.log()
+        return await self.system.spawn(self.source_spec(log, **options)), log
+
+
+def at_gate(name="gate"):
+    """An action that logs its beginning and its end, and between them waits for `log.open`."""
+
+    async def action(self):
+        self.log.append(("began", name))
+        try:
+            await self.log.gate(name)
+        except asyncio.CancelledError:
+            self.log.append(("cancelled", name))
+            raise
+        self.log.append(("ended", name))
+        return name
+
+    return action
 
 
 async def hold(ref, log):

@@ -2,12 +2,25 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakValueDictionary
 
-from exeunt import Backoff, Failure, Job, Kill, Monitor, Normal, Pool, Shutdown, Supervisor, Timer
+from exeunt import (
+    Backoff,
+    Failure,
+    Job,
+    Kill,
+    Monitor,
+    Normal,
+    Pool,
+    Shutdown,
+    Supervisor,
+    Timer,
+    cancellable,
+    concurrent,
+)
 from exeunt.events import ActorStarted
 from exeunt.testing import OnSimulatedNode
 from tests.probe import Probe, explode, forever
@@ -40,6 +53,67 @@ class Letter:
         return self.program.act(actor) if self.acts else None
 
 
+@dataclass
+class Reading:
+    """All that is known of one stream, at both of its ends."""
+
+    length: int
+    opened: int = 0
+    closed: int = 0
+    items: list = field(default_factory=list)
+    endings: list = field(default_factory=list)
+
+
+class Player(Probe):
+    """Takes a letter in each kind of handler."""
+
+    async def _open(self, letter):
+        if asyncio.iscoroutine(result := letter(self)):
+            await result
+
+    @concurrent(limit=2)
+    async def beside(self, letter):
+        await self._open(letter)
+
+    @cancellable
+    async def until_cancelled(self, letter):
+        await self._open(letter)
+
+    @concurrent
+    @cancellable
+    async def beside_until_cancelled(self, letter):
+        await self._open(letter)
+
+    async def produce(self, program, number):
+        reading = program.readings[number]
+        reading.opened += 1
+        try:
+            for item in range(reading.length):
+                if item % 50 == 1 and program.pick(False, True):
+                    await program.slowly(program.pick(0, 0.1, 3), program.act, self)
+                yield item
+        finally:
+            reading.closed += 1
+
+    @concurrent(limit=2)
+    async def produce_beside(self, program, number):
+        async with aclosing(self.produce(program, number)) as items:
+            async for item in items:
+                yield item
+
+    def produce_plainly(self, program, number):
+        reading = program.readings[number]
+        reading.opened += 1
+        try:
+            yield from range(reading.length)
+        finally:
+            reading.closed += 1
+
+
+HANDLERS = (*[Probe.do] * 3, Player.beside, Player.until_cancelled, Player.beside_until_cancelled)
+GENERATORS = (Player.produce, Player.produce_beside, Player.produce_plainly)
+
+
 class Program:
     """Makes each choice by reading a byte of `tape`. Zeros, as past its end, give the simplest.
 
@@ -55,6 +129,7 @@ class Program:
         self.sent, self.handled = [], Counter()  # with each, what `tell` or `send` returned
         self.abroad = set()  # the letters that have been on a placed node, or on their way to one
         self.struck, self.links = set(), []
+        self.readings, self.readers, self.neglected = [], [], []
         _PROGRAMS[id(self)] = self
         system.subscribe(self.hear)
 
@@ -76,7 +151,7 @@ class Program:
     def worker(self, named=True):
         name = f"w{len(self.names)}" if named else None
         self.names += [name] * named
-        return self.place(Probe.spec(None, partial(self.start, name), self.stop)).options(
+        return self.place(Player.spec(None, partial(self.start, name), self.stop)).options(
             name=name,
             trap_exit=self.pick("orderly", True, False),
             mailbox=self.pick(None, None, 1, 1, 3),
@@ -122,7 +197,7 @@ class Program:
 
     def recipient(self, system):
         if self.pick(False, True):
-            return system.address(self.pick(*self.names), Probe)
+            return system.address(self.pick(*self.names), Player)
         return self.peer(system)
 
     def post(self, system, verb, to=None, acts=True):
@@ -131,9 +206,41 @@ class Program:
         self.sent.append(None)
         if system is not self.system:
             self.abroad.add(number)
-        answer = getattr(to, verb)(Probe.do, letter)
+        answer = getattr(to, verb)(self.pick(*HANDLERS), letter)
         self.sent[number] = None if verb == "ask" else answer
         return answer
+
+    async def read(self, system):
+        """Read a stream to its ending, leave it early, or stall it for a while or for good."""
+        number, length = len(self.readings), self.pick(3, 0, 70, 140)
+        self.readings.append(reading := Reading(length))
+        stream = self.recipient(system).stream(self.pick(*GENERATORS), self, number)
+        after, then = self.pick(None, 0, 2, 66), self.pick("close", "drop", "stall", "neglect")
+        try:
+            while len(reading.items) != after or then == "stall":
+                if len(reading.items) == after:
+                    await asyncio.sleep(self.pick(0.1, 3, 30))
+                reading.items.append(await anext(stream))
+        except (Exception, asyncio.CancelledError) as ending:
+            reading.endings.append(type(ending))
+            if isinstance(ending, asyncio.CancelledError):
+                raise
+            reading.endings += [item async for item in stream]  # there must be nothing more
+        else:
+            reading.endings.append(then)
+            if then == "close":
+                stream.close()
+            elif then == "neglect":
+                self.neglected.append(stream)
+
+    def start_reading(self):
+        self.readers.append(reader := asyncio.create_task(self.read(self.system)))
+        if self.pick(False, False, True):
+            asyncio.get_running_loop().call_later(self.pick(0, 0.1, 3), reader.cancel)
+
+    def give_up_on(self, reply):
+        asyncio.get_running_loop().call_later(self.pick(0, 0.1, 2), reply.close)
+        return reply
 
     def burst(self, system):
         to = self.recipient(system)
@@ -167,6 +274,7 @@ class Program:
             lambda: self.put_off(ctx, later),
             lambda: self.burst(system),
             ctx.defer,
+            lambda: ctx.start_job(self.read(system)),
         ]
         harmful = [
             lambda: ctx.stop(self.pick(*REASONS)),
@@ -174,6 +282,7 @@ class Program:
             lambda: self.awaited(system, self.post(system, "ask")),
             lambda: self.recipient(system).ask(Probe.note, 1),
             explode,
+            lambda: self.read(system),
         ]
         if (action := self.pick(*harmless, *harmful)) in harmful:
             self.strike(ctx.ref)
@@ -213,6 +322,8 @@ class Program:
         ref, supervisor = self.peer(system), self.pick(*self.supervisors)
         reply = self.pick(
             *[lambda: self.post(system, "ask")] * 6,
+            *[self.start_reading] * 3,
+            lambda: self.give_up_on(self.post(system, "ask")),
             lambda: self.post(system, "send"),
             lambda: self.post(system, "tell"),
             lambda: self.burst(system),

@@ -105,3 +105,15 @@ def unaccounted_messages(program, events, lost_a_node):
     ]
     lost = [n for n in accepted if not outcomes[n] and not (lost_a_node and n in program.abroad)]
     return lost, [n for n, count in outcomes.items() if count > 1]
+
+
+def misread_streams(program):
+    """Each has one ending, after its items in order, and a generator that began is closed once."""
+    return [
+        reading
+        for reading in program.readings
+        if len(reading.endings) != 1
+        or reading.items != list(range(len(reading.items)))
+        or (reading.endings == [StopAsyncIteration] and len(reading.items) != reading.length)
+        or (reading.opened, reading.closed) not in [(1, 1), *[(0, 0)] * (not reading.items)]
+    ]

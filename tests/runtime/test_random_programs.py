@@ -29,7 +29,7 @@ from exeunt.testing import OnSimulatedNode, Recorder, simulated_loop, strikes, v
 from tests.conftest import LOOPS
 from tests.probe import Boom, Probe
 from tests.runtime import promises
-from tests.runtime.programs import Program
+from tests.runtime.programs import Player, Program
 
 BATCH = 100
 BATCHES = range(int(os.environ.get("EXEUNT_PROGRAMS", "400")) // BATCH)
@@ -61,6 +61,10 @@ async def play(tape, placed=False, **odds):
                 assert not (harmed := promises.harmed_bystanders(program, events, parents)), harmed
                 await (stop_all(system) if program.pick(False, True) else system.shutdown())
 
+    async with asyncio.timeout(31):  # which a reader may stall for
+        await asyncio.wait([*program.readers, asyncio.create_task(asyncio.sleep(0))])
+    assert all(reader.cancelled() or not reader.exception() for reader in program.readers)
+    assert not (misread := promises.misread_streams(program)), misread
     exited = [event.ref for event in events.of(ActorExited)]
     lost_a_node = any(promises.NODE_LOST in ref.explain() for ref in exited)
     lost, repeated = promises.unaccounted_messages(program, events, lost_a_node)
@@ -81,12 +85,12 @@ async def play(tape, placed=False, **odds):
 
 
 async def set_the_stage(system, program):
-    program.refs.append(first := await system.spawn(Probe.spec()))
+    program.refs.append(first := await system.spawn(Player.spec()))
     program.known[system].append(first)
     for placement in (None, OnSimulatedNode() if program.placed else None):
         spec = DynamicSupervisor.spec(max_restarts=None).options(placement=placement)
         program.shelters.append(shelter := await system.spawn(spec))
-        await shelter.ask(Supervisor.start_child, Probe.spec())  # a bystander
+        await shelter.ask(Supervisor.start_child, Player.spec())  # a bystander
     for cls in (Supervisor, DynamicSupervisor):
         program.supervisors.append(top := await system.spawn(cls.spec(max_restarts=20)))
         program.replies.append(top.ask(Supervisor.start_child, program.tree()))

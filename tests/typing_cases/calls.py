@@ -1,5 +1,6 @@
 """Checked by mypy and pyright, never run. They must object to exactly the lines marked wrong."""
 
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Protocol, assert_type
 
 from exeunt import (
@@ -15,9 +16,12 @@ from exeunt import (
     Pool,
     Ref,
     Reply,
+    ReplyStream,
     Spec,
     Supervisor,
     System,
+    cancellable,
+    concurrent,
     raises,
 )
 
@@ -112,3 +116,54 @@ async def use(system: System) -> None:
     Supervisor.spec(Clock)  # wrong
     Supervisor.spec(strategy="one_for_two")  # wrong
     await system.spawn(Clock)  # wrong
+
+
+class Chat(Actor):
+    async def say(self, text: str) -> AsyncIterator[str]:
+        yield text
+
+    def count(self) -> Iterator[int]:
+        yield 1
+
+    @raises(ValueError)
+    @concurrent
+    async def follow(self, since: int) -> AsyncGenerator[bytes, None]:
+        yield b""
+
+    @concurrent(limit=8)
+    @raises(ValueError)
+    async def fetch(self, url: str) -> bytes:
+        return b""
+
+    @cancellable
+    @concurrent
+    async def search(self, query: str) -> list[str]:
+        return [query]
+
+    def names(self) -> list[str]:
+        return []
+
+
+def plain(self: Chat) -> int:
+    return 1
+
+
+async def use_calls(chat: Ref[Chat], address: Address[Chat]) -> None:
+    assert_type(chat.stream(Chat.say, "hello"), ReplyStream[str])
+    assert_type([item async for item in address.stream(Chat.follow, since=1)], list[bytes])
+    async with chat.stream(Chat.count) as numbers:
+        assert_type(await anext(numbers), int)
+    with chat.with_timeout(None).stream(Chat.say, "hello") as words:
+        assert_type(next(words), str)
+    assert_type(await chat.ask(Chat.fetch, url="here"), bytes)
+    assert_type(await chat.ask(Chat.search, "what"), list[str])
+
+    chat.stream(Chat.say, 1)  # wrong
+    chat.stream(Chat.follow)  # wrong
+    chat.stream(Chat.fetch, "here")  # wrong
+    chat.stream(Chat.names)  # wrong
+    await chat.ask(Chat.fetch, 1)  # wrong
+    await chat.ask(Chat.search)  # wrong
+    concurrent(plain)  # wrong
+    concurrent(limit=1)(plain)  # wrong
+    cancellable(Chat.say)  # wrong

@@ -46,8 +46,10 @@ def ask(pid: int, **request: object) -> list[dict[str, Any]]:
 
 
 def activity(actor: dict[str, Any]) -> str:
-    if actor["turn"] is None:
-        return ""
-    turn = actor["turn"] + "()" * actor["turn"].isidentifier()
-    blocking = f", blocking at {actor['line']}" if actor["line"] else ""
-    return f"{turn} for {actor['seconds']:.1f} s{blocking}"
+    """Its turn, and then its concurrent calls. A program on an older release reports none."""
+    doing = [f"{name}() x {count}" for name, count in (actor.get("calls") or {}).items()]
+    if actor["turn"] is not None:
+        turn = actor["turn"] + "()" * actor["turn"].isidentifier()
+        blocking = f", blocking at {actor['line']}" if actor["line"] else ""
+        doing.insert(0, f"{turn} for {actor['seconds']:.1f} s{blocking}")
+    return ", ".join(doing)

@@ -13,8 +13,8 @@ Each row imports only from those below it, annotations included:
         backlog                Frames that the transport has no room for yet
         watchdog               A worker's deadlines, kept in its host
         inheritance            The interpreter's settings, which a worker copies
-        channel, proxy         What both ends do. Each names the other in annotations
-        capacity               What a sender knows of a bounded mailbox
+        channel, proxy, calls  What both ends do. They name each other in annotations
+        incoming | capacity    Requests that were received | what is known of a bounded mailbox
     heartbeat | limits       Pings to a node that should be ending | the size of a message
     codec | deadline         Pickling | a time limit that excuses the host's own delays
     script | frames          Code that is sent by value | the units on the wire

@@ -4,6 +4,7 @@ Each package imports only from those below it:
 
     api                  What users call: Actor, Context, System
     owned | inspection   Jobs, timers, threads and resources | the view from outside
+    calls                Streams, and handlers that overlap or can be cancelled
     lifecycle            Start, signals, links, names and exit
     messaging            A message's slow paths: other threads, bounded mailboxes, late answers
     kernel               The hot path: tell, ask, the ready queue and the turns
@@ -12,8 +13,9 @@ Each package imports only from those below it:
 The rest of Exeunt imports the runtime only from here, and from `inspection`.
 """
 
-from exeunt._runtime.api.actor import Actor, raises
+from exeunt._runtime.api.actor import Actor
 from exeunt._runtime.api.context import Context
+from exeunt._runtime.api.decorators import cancellable, concurrent, raises
 from exeunt._runtime.api.host import end_untracked, keep_from_forks, serve_until
 from exeunt._runtime.api.running import run, run_tree
 from exeunt._runtime.api.snapshot import ActorInfo, Snapshot
@@ -65,10 +67,11 @@ from exeunt._runtime.lifecycle.spec import Settings, Spec, check_id, check_spec
 from exeunt._runtime.lifecycle.waits import SettledWait, SpawnReply, StartReply, stuck_error
 from exeunt._runtime.messaging import delivery
 from exeunt._runtime.messaging.delivery import Packer, Parcel, Target, Why
-from exeunt._runtime.messaging.handlers import FENCE, HandlerTable, Message
+from exeunt._runtime.messaging.handlers import FENCE, Description, HandlerTable, Message, Mode
 from exeunt._runtime.messaging.mailbox import BoundedMailbox, Limit
 from exeunt._runtime.messaging.reply import Observer, Reply
 from exeunt._runtime.messaging.requests import Deferred, Request
+from exeunt._runtime.messaging.streams import ReplyStream
 from exeunt._runtime.owned.jobs import Job
 from exeunt._runtime.owned.processes import Process
 from exeunt._runtime.owned.timers import Timer
@@ -99,6 +102,7 @@ __all__ = [
     "DeadLetter",
     "Deadlock",
     "Deferred",
+    "Description",
     "Down",
     "Ended",
     "Event",
@@ -112,6 +116,7 @@ __all__ = [
     "Limit",
     "LoopBlocked",
     "Message",
+    "Mode",
     "Monitor",
     "NameTaken",
     "Names",
@@ -123,6 +128,7 @@ __all__ = [
     "Process",
     "Ref",
     "Reply",
+    "ReplyStream",
     "Request",
     "RestartBuffer",
     "Route",
@@ -144,9 +150,11 @@ __all__ = [
     "Why",
     "above_standard",
     "alarms",
+    "cancellable",
     "causes",
     "check_id",
     "check_spec",
+    "concurrent",
     "delivery",
     "describe_status",
     "end_untracked",

@@ -86,8 +86,8 @@ cdef inline object run_in(object context, Step step, BaseCell cell, double until
 
 @cython.final
 cdef class Handler:
-    cdef readonly object name, invoke, raises, carried
-    cdef readonly bint is_async, carries
+    cdef readonly object name, invoke, raises, carried, mode
+    cdef readonly bint is_async, is_ordinary, carries
     cdef object _tokens
 
 

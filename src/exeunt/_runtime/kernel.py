@@ -78,12 +78,22 @@ _UNCANCEL_WITHDRAWS = sys.version_info >= (3, 13)
 class Handler:
     """How to run one kind of turn.
 
-    An *ordinary* message, from `tell`, `ask` or `send`, calls the actor's method `name`. The
-    runtime's own messages have a function to `invoke`. They take no room in a bounded mailbox, and
-    never become dead letters.
+    The turn calls `invoke`, or without one the actor's method `name`. An *ordinary* message comes
+    from `tell`, `ask`, `send` or `stream`. The rest are the runtime's own, which take no room in a
+    bounded mailbox, and never become dead letters.
     """
 
-    __slots__ = ("_tokens", "carried", "carries", "invoke", "is_async", "name", "raises")
+    __slots__ = (
+        "_tokens",
+        "carried",
+        "carries",
+        "invoke",
+        "is_async",
+        "is_ordinary",
+        "mode",
+        "name",
+        "raises",
+    )
 
     def __init__(
         self,
@@ -92,9 +102,13 @@ class Handler:
         is_async: bool = False,
         raises: tuple[type[Exception], ...] = (),
         carried: Iterable[tuple[ContextVar[Any], object]] = (),
+        mode: Any = None,
+        is_ordinary: bool = False,
     ) -> None:
         self.name = name
         self.invoke = invoke
+        self.is_ordinary = is_ordinary or invoke is None
+        self.mode = mode  # for `invoke` to read: whether it streams, overlaps or can be cancelled
         # If true, the turn waits for the actor's task to be ready before it counts as begun.
         # Any other handler that returns a coroutine is an async turn too.
         self.is_async = is_async
@@ -121,7 +135,9 @@ class Handler:
     def with_values(self, carried: Iterable[tuple[ContextVar[Any], object]]) -> Handler:
         if not carried:
             return self
-        return Handler(self.name, self.invoke, self.is_async, self.raises, carried)
+        return Handler(
+            self.name, self.invoke, self.is_async, self.raises, carried, self.mode, self.is_ordinary
+        )
 
     def set_carried(self) -> None:
         self._tokens = [variable.set(value) for variable, value in self.carried]
@@ -311,6 +327,10 @@ class BaseRequest(BaseReply):
         """Hook: set the alarm for its timeout."""
         raise NotImplementedError
 
+    def _may_be_held_up(self) -> bool:
+        """Hook: it has left for another process. Might it wait there behind its waiter's stream?"""
+        raise NotImplementedError
+
 
 def _fill_request(
     request: BaseRequest,
@@ -383,8 +403,10 @@ def _answer_now(request: BaseRequest) -> bool:
 
 
 def _is_plain_wait(request: BaseRequest) -> bool:
-    """A waiter on the node's thread that is no actor can be neither killed nor deadlocked."""
-    return request._node.thread == thread_id() and value_of(CURRENT) is None
+    """A waiter on the node's thread that is no actor cannot be killed, and is in no cycle."""
+    if request._node.thread != thread_id() or value_of(CURRENT) is not None:
+        return False
+    return request._fast_target is not None or not request._may_be_held_up()
 
 
 def _may_go_on(waiter: BaseCell | None) -> bool:
@@ -792,6 +814,7 @@ class Runner:
 
     def __init__(self, cell: BaseCell) -> None:
         self._cell = cell
+        assert cell.context is not None
         self._context = context = cell.context
         self.coroutine: Any = None  # of the turn that is running or suspended
         self.since: float | None = None  # when that turn first had to wait, by the loop's clock
@@ -816,6 +839,22 @@ class Runner:
             self._cancellation = CancelledError() if message is None else CancelledError(message)
             if self.coroutine is None:
                 _unpark(self)
+
+    def resume_now(self) -> None:
+        """If it is safe, resume the suspended turn on the caller's stack, and drop its future."""
+        node = self._cell.node
+        if not self.is_ready or self.awaited is None or self.awaited.done():
+            return
+        if handled_exception() is not None or not node.has_time():
+            return
+        if node.depth >= _MOST_NESTED or stack_is_deeper(_MOST_FRAMES):
+            return
+        self.awaited.remove_done_callback(self._resume)
+        outer = node.current
+        try:
+            self._context.run(self._resume)
+        finally:
+            node.current = outer
 
     def is_about_to_run(self) -> bool:
         return self._cancellation is not None or (self.awaited is not None and self.awaited.done())
@@ -1120,6 +1159,18 @@ class BaseNode:
         if self.ready:
             self._run()
 
+    def run_as(self, task: object, context: Context, function: Callable[[], object]) -> object:
+        """Call `function` here and now, as if `task` did. This needs `CAN_SWAP_TASKS`."""
+        outer = _swap_task(self.loop, task)
+        self.depth += 1
+        try:
+            return context.run(function)
+        finally:
+            self.depth -= 1
+            _swap_task(self.loop, outer)
+            if outer is not None and outer.cancelling():
+                self.until = 0.0  # as in `_step_coroutine`
+
     def call(self, function: Callable[..., object], *args: Any) -> None:
         """Run `function` on this node's thread: now if that is the caller's, or else in order."""
         if self.thread == thread_id():
@@ -1243,7 +1294,7 @@ def _run_now(node: BaseNode, cell: BaseCell, reply: BaseReply) -> bool:
         return False
     if clock() >= until and not _has_time(node):
         return False
-    if cell.runner is not None and (node.depth >= _MOST_NESTED or stack_is_deeper(_MOST_FRAMES)):
+    if node.depth >= _MOST_NESTED or (cell.runner is not None and stack_is_deeper(_MOST_FRAMES)):
         return False
     # If the waiter is a turn, this one must find it waiting, in case it asks in return (R2).
     waiter = None

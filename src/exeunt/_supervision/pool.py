@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -43,12 +44,17 @@ class PoolCell(Cell):
     Messages wait in a backlog apart from the mailbox, so that the pool can supervise meanwhile.
     Markers and signals wait there too, and so keep their place among the messages. Each message is
     followed by a *fence*, a request that runs no code, whose answer shows that the worker is idle.
+
+    A call of a handler with a limit moves on to that handler's own line, so as to hold up no other.
+    It gets a second fence, whose answer shows that the worker has room for another such call.
     """
 
     __slots__ = (
         "_backlog",
+        "_full",
         "_idle",
         "_interface",
+        "_lines",
         "_paused",
         "_worker",
         "_working",
@@ -71,6 +77,8 @@ class PoolCell(Cell):
         settings = self.settings
         self._backlog = BoundedMailbox(settings.mailbox or inf, settings.overflow, self.discard)
         self._idle: OrderedDict[Cell, None] = OrderedDict()
+        self._lines: dict[str, deque[Message]] = {}  # those that are not empty, by handler
+        self._full: set[tuple[Cell, str]] = set()  # workers that may be at a handler's limit
         self._working = 0  # unanswered fences
         self._paused = False
         self.done_waiting: asyncio.Event | None = None  # set to end `finish_turns`
@@ -89,10 +97,21 @@ class PoolCell(Cell):
         return self._backlog
 
     def backlog_size(self) -> int:
-        return len(self._backlog)
+        return self._in_lines() + len(self._backlog)
+
+    def stream_name(self) -> str:
+        return next(
+            filter(None, (worker.stream_name() for worker in list(self.children or ()))), ""
+        )
+
+    def expect_exit(self, timeout: float = inf) -> None:
+        super().expect_exit(timeout)
+        for worker in list(self.children or ()):
+            worker.do(signals.expect_exit)
 
     def take_backlog(self) -> list[Message]:
-        backlog = list(self._backlog)
+        backlog = [*(message for line in self._lines.values() for message in line), *self._backlog]
+        self._lines.clear()
         self._backlog.clear()
         self._idle.clear()
         return [*super().take_backlog(), *backlog]
@@ -105,7 +124,7 @@ class PoolCell(Cell):
     def enqueue(self, message: Message) -> None:
         if self.dead:
             return
-        signal = message[1][-1] if message[0].invoke and message[1] else None
+        signal = message[1][-1] if not message[0].is_ordinary and message[1] else None
         if isinstance(signal, Signal) and signal.from_parent:
             self._limit_waiting(signal)
         self._backlog.append(message)
@@ -114,6 +133,8 @@ class PoolCell(Cell):
     def add_worker(self, worker: Cell) -> None:
         if not (worker.dead or worker.stuck):
             self._idle[worker] = None
+            if self.cleanup is not None and self.cleanup.exit_by is not None:
+                worker.do(signals.expect_exit)
             self._dispatch()
 
     def remove_worker(self, worker: Cell) -> None:
@@ -125,6 +146,12 @@ class PoolCell(Cell):
 
     async def finish_turns(self) -> None:
         """At the pool's exit, wait for the workers' turns. Only a shutdown limits their time."""
+        if self.interface.has_calls and self.done_waiting is None:
+            # Fences do not wait for concurrent calls, and nothing else would end a stalled stream.
+            for worker in list(self.children or ()):
+                self._working += 1
+                exited = worker.ref.drain(Shutdown())
+                exited._join(partial(self.node.post, self._turn_over, worker))
         if self._working and self.done_waiting is None:
             self.done_waiting = asyncio.Event()
             await self.done_waiting.wait()
@@ -146,11 +173,20 @@ class PoolCell(Cell):
 
     def _dispatch(self) -> None:
         backlog, idle = self._backlog, self._idle
+        if self._lines:
+            self._dispatch_lines()
         while backlog and self.life.phase is RUNNING and not self._paused:
-            if backlog[0][0].invoke is not None and backlog[0][0] is not FENCE:
+            handler = backlog[0][0]
+            if not handler.is_ordinary and handler is not FENCE:
+                if self._lines.keys() - self.interface.streams.keys():
+                    return  # a drain handles those too, but no stream, which may be endless
                 self._paused = True  # what follows a marker must not be handed out
                 super().enqueue(backlog.popleft())
                 self.tell_self(self.resume)
+            elif name := _line_of(backlog[0]):
+                backlog.set_aside(self._in_lines() + 1)
+                self._lines.setdefault(name, deque()).append(backlog.popleft())
+                self._dispatch_lines()
             elif not idle:
                 return
             elif (worker := idle.popitem(last=False)[0]).life.phase is RUNNING:
@@ -159,12 +195,38 @@ class PoolCell(Cell):
                     delivery.pass_on(worker, backlog.popleft(), promised=True)
                 self._fence(worker)
 
+    def _dispatch_lines(self) -> None:
+        for name, line in list(self._lines.items()):
+            for worker in list(self._idle) if self.life.phase is RUNNING else ():
+                while line and (request := line[0][3]) is not None and request._outcome:
+                    line.popleft()
+                has_room = worker in self._idle and (worker, name) not in self._full
+                if line and has_room and worker.life.phase is RUNNING:
+                    del self._idle[worker]
+                    self._full.add((worker, name))
+                    delivery.pass_on(worker, line.popleft(), promised=True)
+                    self._send_fence(worker, (name,), self._has_room)
+                    self._fence(worker)
+            if not line:
+                self._lines.pop(name, None)
+        self._backlog.set_aside(self._in_lines())
+
+    def _in_lines(self) -> int:
+        return sum(map(len, list(self._lines.values())))
+
     def _fence(self, worker: Cell) -> None:
         self._working += 1
+        self._send_fence(worker, (), self._turn_over)
+
+    def _send_fence(self, worker: Cell, line: tuple[str, ...], then: Callable[..., object]) -> None:
         fence = Request(worker, FENCE.name, None, False)
         fence.caller = None
-        fence._join(partial(self.node.post, self._turn_over, worker))
-        delivery.pass_on(worker, (FENCE, (), None, fence), promised=True)
+        fence._join(partial(self.node.post, then, worker, *line))
+        delivery.pass_on(worker, (FENCE, line, None, fence), promised=True)
+
+    def _has_room(self, worker: Cell, name: str) -> None:
+        self._full.discard((worker, name))
+        self._dispatch()
 
     def _turn_over(self, worker: Cell) -> None:
         self._working -= 1
@@ -172,6 +234,14 @@ class PoolCell(Cell):
             self.done_waiting.set()
         if not self.dead:
             self.add_worker(worker)
+
+
+def _line_of(message: Message) -> str | None:
+    """The handler under whose limit it must wait, if any. A fence may name one."""
+    handler, args, _, _ = message
+    if handler is FENCE:
+        return str(args[0]) if args else None
+    return handler.name if handler.mode is not None and handler.mode.limit else None
 
 
 class _Workers(UnorderedChildren):

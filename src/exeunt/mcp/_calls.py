@@ -15,7 +15,7 @@ import anyio
 from mcp import MCPError
 from mcp_types import INTERNAL_ERROR
 
-from exeunt import ExitReason, Ref, Shutdown
+from exeunt import ActorStopped, AskTimeout, ExitReason, Ref, Shutdown
 from exeunt.sessions import Sessions
 
 log = logging.getLogger("exeunt")
@@ -51,7 +51,7 @@ CALL: ContextVar[Call | None] = ContextVar("exeunt.call", default=None)
 class Call:
     """One request, from the start of its handler to the end. Only `use` is safe off the loop."""
 
-    __slots__ = ("_cancel_timer", "_cut", "_scope", "_task", "_uses", "caller", "sessions")
+    __slots__ = ("_cancel_timer", "_cut", "_refs", "_scope", "_task", "_uses", "caller", "sessions")
 
     def __init__(self, sessions: Sessions[Any], caller: Caller) -> None:
         self.sessions = sessions
@@ -59,6 +59,7 @@ class Call:
         self._task = asyncio.current_task()  # None once the call is over
         self._scope = anyio.CancelScope()
         self._uses: dict[str, AbstractContextManager[Any]] = {}
+        self._refs: set[Ref[Any]] = set()  # of the sessions that it has used
         self._cut: str | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
 
@@ -69,7 +70,7 @@ class Call:
         nothing alive.
         """
         use = self.sessions.use(id, owner, on_end=self.cut)
-        ref = use.__enter__()
+        self._refs.add(ref := use.__enter__())
         if self._task is None or self._uses.setdefault(id, use) is not use:
             use.__exit__(None, None, None)
         return ref
@@ -115,6 +116,20 @@ class Call:
             for id in list(self._uses):
                 self.release(id)
         raise MCPError(INTERNAL_ERROR, self._cut or "Internal server error")
+
+    def explain_failure(self, error: BaseException | None) -> str | None:
+        """What the model may know of a tool's failed ask or stream: none of an error's own text."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, AskTimeout):
+            what = "The call timed out."
+        elif not isinstance(error, ActorStopped):
+            return None
+        elif all(ref.is_alive for ref in list(self._refs)):
+            what = "A part of the server ended before it had answered."
+        else:
+            what = "Its session has ended."
+        return f"{what} The work {'may have begun' if error.may_have_run else 'had not begun'}."
 
     def _cancel_task(self) -> None:
         """Unlike a cancel scope, this gets past shields, such as the one around a blocking tool."""

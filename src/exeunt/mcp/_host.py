@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar, final
 
 import anyio
 from mcp.server import MCPServer
-from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.server.transport_security import RequestBodyLimitMiddleware
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.applications import Starlette
@@ -86,6 +86,7 @@ class Host(Generic[A]):
         self._router_app = RequestBodyLimitMiddleware(self._route, manager.max_request_body_size)
         manager.asgi_app, manager.app.lifespan = self._dispatch, self._lifespan  # type: ignore[assignment]
         server.middleware.insert(0, self._middleware)
+        server.call_tool = partial(_call_tool, server.call_tool)  # type: ignore[method-assign]
 
     # For tools.
 
@@ -209,6 +210,17 @@ class Host(Generic[A]):
 
 
 _NO_HANDLE = "This handle has expired, or is not known. Open a new one."
+
+
+async def _call_tool(call_tool: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+    """The SDK hides why a tool has raised. Say so if it was a timeout, or an actor's end."""
+    try:
+        return await call_tool(*args, **kwargs)
+    except UnexpectedToolError as error:
+        call = CALL.get()
+        if call is None or (why := call.explain_failure(error.__cause__)) is None:
+            raise
+        raise UnexpectedToolError(f"{error}: {why}") from error.__cause__
 
 
 @contextmanager

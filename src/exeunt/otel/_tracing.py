@@ -57,7 +57,7 @@ class _Trace:
     def reset(self, turn: _Turn) -> None:
         context.detach(turn.token)
         if (cell := CURRENT.get()) is not None and cell.turn is not None:
-            timing = (cell.key, cell.table.cls.__name__, cell.turn.name, cell.backlog_size())
+            timing = (cell.key, cell.table.cls.__name__, cell.turn.name, cell.waiting_count())
             tracer: Any = cell.node.main_node.tracer
             tracer.receive(("turn", *timing, perf_counter() - turn.began))
 

@@ -94,7 +94,7 @@ class SeededScheduler:
 
     def turn_begins(self, cell: Cell, message: Message) -> None:
         handler = message[0]
-        is_code = handler.invoke is None or handler.name not in _MAY_RUN_NO_CODE
+        is_code = handler.is_ordinary or handler.name not in _MAY_RUN_NO_CODE
         if cell.serving and is_code and self.panics(cell):
             raise SimulatedPanic("struck as the turn began")
 

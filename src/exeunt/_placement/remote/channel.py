@@ -13,11 +13,13 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from exeunt._placement import codec
 from exeunt._placement.codec import Packed
 from exeunt._placement.frames import Frame, Key
+from exeunt._placement.remote.calls import CallFrames
+from exeunt._placement.remote.incoming import IncomingRequest, IncomingStream, PackedOutcome
 from exeunt._placement.remote.proxy import Identity, Outcome, Proxy, outcome_of
 from exeunt._rules.lifecycle import SETTLED
 from exeunt._rules.reasons import NO_PROC
@@ -26,7 +28,6 @@ from exeunt._runtime import (
     DEFERRED,
     FENCE,
     QUEUED,
-    ActorStopped,
     Cause,
     Cell,
     DeadLetter,
@@ -49,7 +50,7 @@ from exeunt._runtime import (
 _OPERATIONS: dict[str, Callable[..., object]] = {
     operation.__name__: operation
     for operation in (
-        *(signals.stop, signals.drain, signals.kill, signals.receive),
+        *(signals.stop, signals.drain, signals.kill, signals.receive, signals.expect_exit),
         *(links.accept_link, links.accept_unlink, links.end_unlink),
         *(spawning.grant, spawning.refuse),
     )
@@ -57,6 +58,7 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
 # The channel survives the loss of these frames. After any other, the two ends would disagree.
 _DISPENSABLE = ("dead_letter", "event", "log", "surveyed", "telemetry")
 _DROPPED = object()
+_ASK, _SEND, _STREAM = range(3)
 
 
 class Transport(Protocol):
@@ -71,40 +73,13 @@ class Transport(Protocol):
         """Send the batch now. With `wait`, return only once it is out of this process."""
 
 
-class IncomingRequest(Request):
-    """A request that came over a channel. If it is relayed, its answer is never unpickled here."""
-
-    __slots__ = ("addressee",)
-
-    addressee: object  # the target that its frame named; `target` changes if it is forwarded
-
-    def was_dropped(self, outcome: object) -> bool:
-        """Whether it failed only because its addressee died before it began.
-
-        The other end hears of that death, so it can make the error itself.
-        """
-        cell = self.target
-        if self.stage != QUEUED or cell is not self.addressee or not isinstance(cell, Cell):
-            return False
-        error = outcome.error if type(outcome) is Failed else None
-        return type(error) is ActorStopped and error.reason is cell.life.reason
-
-
-class PackedOutcome:
-    """A request's pickled result, or with `failed` its pickled error."""
-
-    __slots__ = ("failed", "packed")
-
-    def __init__(self, packed: Packed, failed: bool) -> None:
-        self.packed = packed
-        self.failed = failed
-
-
 class Channel:
     """One end of the connection between two processes. `Downlink` and `Uplink` complete it.
 
     Only the main node's thread changes it, and methods run there unless they say otherwise.
     """
+
+    leads_to_worker: ClassVar[bool]
 
     def __init__(self, main_node: Node, limit: int) -> None:
         self.main_node = main_node
@@ -117,9 +92,13 @@ class Channel:
         self.exported: dict[Cell, None] = {}  # the cells whose state is reported to it
         self.asked: dict[int, Request] = {}  # sent and unanswered, by our serial number
         self.serving: dict[int, IncomingRequest] = {}  # received and unanswered, by theirs
+        self.calls = CallFrames(self)
         self._serial = itertools.count(1)
         self._frame_handlers = {
-            name[3:]: getattr(self, name) for name in dir(self) if name[:3] == "on_"
+            name[3:]: getattr(owner, name)
+            for owner in (self, self.calls)
+            for name in dir(owner)
+            if name[:3] == "on_"
         }
 
     def send(self, *frame: object) -> None:
@@ -279,36 +258,43 @@ class Channel:
         self, key: object, proxy: Proxy | None, message: Message, promised: bool
     ) -> None:
         handler, args, _, request = message
-        body, serial, is_send = None, 0, False
+        body, serial, kind = None, 0, _ASK
         if isinstance(args, Packed):
             body, args = self.to_wire(args), ()
         if request is not None:
-            serial, is_send = next(self._serial), request.is_send
+            serial = next(self._serial)
+            kind = _SEND if request.is_send else _STREAM if request.is_stream else _ASK
             self.asked[serial] = request
             request.stage = BEGUN  # from here on, no one on this side can say that it did not run
             request.withdraw = partial(self._withdraw, serial)
         if not self.closed:
-            frame = ("message", key, handler.name, args, body, serial, is_send, promised)
+            frame = ("message", key, handler.name, args, body, serial, kind, promised)
             self.transport.send(frame, proxy, message)
+        if handler.mode is not None and handler.mode.cancellable and request is not None:
+            request.tie_to_caller()
 
     def find_target(self, key: Any) -> Target | None:
         return self.main_node.known.get(key)
 
     def on_message(
-        self, key: Any, name: str, args: Any, body: Any, serial: int, is_send: bool, promised: bool
+        self, key: Any, name: str, args: Any, body: Any, serial: int, kind: int, promised: bool
     ) -> None:
         main_node, target = self.main_node, self.find_target(key)
         args = self.from_wire(body) if body else args
         request = None
         if serial:
-            request = self.serving[serial] = IncomingRequest(
-                target or Route(main_node, "it", None), name, None, is_send
+            cls = IncomingStream if kind == _STREAM else IncomingRequest
+            request = self.serving[serial] = cls(
+                target or Route(main_node, "it", None), name, None, kind == _SEND
             )
-            request.addressee = target
+            request.addressee, request.origin, request.serial = target, self.calls, serial
+            request.has_held = False
             request._waiters.append(partial(self._answered, serial, request))
         if isinstance(target, Cell):
-            handler = target.handlers.get(name) or (target.interface.named(name) if name else FENCE)
-            if target.fast_thread == main_node.thread and body is None and not is_send:
+            handler = (kind != _STREAM and target.handlers.get(name)) or (
+                target.interface.named(name, kind == _STREAM) if name else FENCE
+            )
+            if target.fast_thread == main_node.thread and body is None and kind != _SEND:
                 target.enqueue((handler, args, None, request))
             else:
                 delivery.pass_on(target, (handler, args, None, request), promised)
@@ -325,6 +311,8 @@ class Channel:
     def _answered(self, serial: int, request: IncomingRequest) -> None:
         """Pack the outcome at once, on the thread that answered, before anything can mutate it."""
         outcome = request._outcome[0]
+        if serial not in self.serving:  # it was withdrawn
+            return
         if not (codec.is_plain(outcome) or type(outcome) is PackedOutcome):
             outcome = (
                 _DROPPED
@@ -369,6 +357,8 @@ class Channel:
     def on_reply(self, serial: int, value: Any, body: Any, failed: bool) -> None:
         packed = self.from_wire(body) if body else None
         request = self.asked.pop(serial, None)
+        if self.calls.holding:
+            self.calls.on_let_go(serial)
         if request is None:
             return
         request.withdraw = None
@@ -397,21 +387,25 @@ class Channel:
     def _withdraw(self, serial: int) -> None:
         if request := self.asked.pop(serial, None):
             self.send("withdraw", serial)
+            if not request.is_stream:
+                self.calls.expect_unwinding(serial)
             if isinstance(request.target, Proxy) and request.target.capacity is not None:
                 request.target.capacity.discount(request)
 
     def on_withdraw(self, serial: int) -> None:
         if request := self.serving.pop(serial, None):
-            request._waiters.clear()
+            if request.has_held:
+                self.send("let_go", serial)
             request._give_up()
 
     def close(self, *, clean: bool = False) -> None:
         """Stop sending and receiving. After a `clean` end, incoming requests still run."""
         self.closed = True
         for serial, request in list(self.serving.items()):
-            if not clean or request.stage == DEFERRED:
+            if not clean or request.stage == DEFERRED or request.is_stream:
                 self.on_withdraw(serial)
         self.serving.clear()
+        self.calls.close()
         for cell in list(self.exported):
             self._unfollow(cell)
 

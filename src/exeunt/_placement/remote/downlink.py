@@ -118,6 +118,8 @@ class Downlink(Channel):
         start: Starts the process, and returns the transport to it.
     """
 
+    leads_to_worker = True
+
     def __init__(self, main_node: Node, limit: int, start: Callable[[Downlink], Worker]) -> None:
         super().__init__(main_node, limit)
         self.backlog = Backlog(self._take_back)

@@ -7,10 +7,10 @@ simply ends by itself.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from exeunt._placement.remote.capacity import RemoteCapacity
 from exeunt._rules import lifecycle
@@ -25,7 +25,9 @@ from exeunt._runtime import (
     Cause,
     Cell,
     ChildRecord,
+    Description,
     HandlerTable,
+    Mode,
     Request,
     Settings,
     Spec,
@@ -50,7 +52,7 @@ class Identity(NamedTuple):
     number: int
     class_name: str
     interface_name: str
-    handlers: tuple[str, ...]
+    handlers: tuple[Description, ...]
     ask_timeout: float | None
     name: str | None
     shutdown_timeout: float | None
@@ -66,7 +68,7 @@ class Identity(NamedTuple):
             cell.number,
             cell.table.cls.__name__,
             cell.class_name,
-            cell.interface.handler_names(),
+            cell.interface.describe(),
             cell.ask_timeout,
             settings.name,
             settings.shutdown_timeout,
@@ -159,7 +161,23 @@ class Proxy(Cell):
         self.node.call(self.channel.expect_settling, self)
 
     def activity(self) -> str:
-        return super().activity() if self.dead or self.start else "is in another process"
+        if self.dead or self.start:
+            return super().activity()
+        held = f", where the stream {name}() holds a turn" if (name := self.stream_name()) else ""
+        return f"is in another process{held}"
+
+    def stream_name(self) -> str:
+        for serial, key in list(self.channel.calls.holding.items()):
+            stream = self.channel.asked.get(serial)
+            if stream and stream.is_stream and (key == self.key or stream.target is self):
+                return stream.name
+        return ""
+
+    def holds_up(self, stream: Request, request: Request) -> bool:
+        serials = {one: serial for serial, one in list(self.channel.asked.items())}
+        serial = serials.get(stream, 0)
+        is_behind = serials.get(request, 0) > serial and not request.is_send
+        return is_behind and self.channel.calls.holding.get(serial) == self.key
 
     def begin(self) -> None:
         pass
@@ -181,7 +199,9 @@ class Proxy(Cell):
                 self.discard(message, "full")
                 return False
             fence = self.capacity.count(self, message[3])
-            self.channel.send_message(self.key, self, (FENCE, (), None, fence), True)
+            mode = message[0].mode
+            line = (message[0].name,) if mode is not None and mode.limit else ()
+            self.channel.send_message(self.key, self, (FENCE, line, None, fence), True)
             promised = True  # `tell` is about to return True
         self.channel.send_message((self.origin, self.number), self, message, promised)
         return True
@@ -317,14 +337,29 @@ def outcome_of(cell: Cell) -> Outcome | None:
     return Outcome(cell.life.reason or NO_PROC, cell.cause, cell.cleanup_failure)
 
 
-def _elsewhere(*args: object, **kwargs: object) -> None:
+def _elsewhere(*args: object, **kwargs: object) -> NoReturn:
     raise NotImplementedError("This stands for a handler in another process")
+
+
+def _streams_elsewhere(*args: object, **kwargs: object) -> Iterator[None]:
+    yield _elsewhere()
 
 
 @cache
 def _stand_in_table(
-    name: str, handlers: tuple[str, ...], ask_timeout: float | None
+    name: str, handlers: tuple[Description, ...], ask_timeout: float | None
 ) -> HandlerTable:
     """The handlers of a stand-in class, since the real one may not be importable here."""
-    members = {"ask_timeout": ask_timeout, "trap_exit": True, **dict.fromkeys(handlers, _elsewhere)}
-    return HandlerTable.of(type(name, (), members))
+    modes = [(handler, Mode(*mode) if mode else None) for handler, mode in handlers]
+    members: dict[str, object] = {
+        "ask_timeout": ask_timeout,
+        "trap_exit": True,
+        "_exeunt_begin_call": _elsewhere,
+    }
+    for handler, mode in modes:
+        members.setdefault(handler, _streams_elsewhere if mode and mode.streams else _elsewhere)
+    table = HandlerTable.of(type(name, (), members))
+    for handler, mode in modes:
+        if mode is not None:
+            table.add(handler, mode)
+    return table

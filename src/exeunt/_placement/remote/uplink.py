@@ -71,6 +71,7 @@ class Uplink(Channel):
     of the actor that the process was started for.
     """
 
+    leads_to_worker = False
     trusts_host_path = True  # the host's `sys.path` goes before this interpreter's own
     transport: HostTransport
     restarts = 0

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeV
 from exeunt._rules.checks import check_seconds, check_trap_exit
 from exeunt._rules.reasons import ExitReason
 from exeunt._runtime.api.context import Context
-from exeunt._runtime.kernel import RAISES
+from exeunt._runtime.calls import begin
 from exeunt._runtime.lifecycle.cell import Cell
 from exeunt._runtime.lifecycle.notices import Down, Exit
 from exeunt._runtime.lifecycle.spec import Settings, Spec
-from exeunt._runtime.messaging.handlers import HandlerTable
+from exeunt._runtime.messaging.handlers import HOOKS, HandlerTable, mode_of
 
 A = TypeVar("A")
 P = ParamSpec("P")
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Actor:
@@ -35,6 +34,7 @@ class Actor:
     _exeunt_settings: ClassVar[Settings] = Settings()
     _exeunt_cell: ClassVar[type[Cell]] = Cell
     _exeunt_table: ClassVar[HandlerTable | None] = None
+    _exeunt_begin_call = staticmethod(begin)
     _exeunt_ctx: Context[Any] | Cell  # the cell, until `ctx` is first used
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -43,6 +43,18 @@ class Actor:
             for name in ("spec", "ctx"):
                 if name in vars(base) and not base.__module__.startswith("exeunt._"):
                     raise _reserved(base, name)
+        for name in (*HOOKS, "__init__"):
+            if mode_of(getattr(cls, name)) is not None:
+                raise TypeError(
+                    f"{cls.__name__}.{name}() is no handler, so it cannot be @concurrent or "
+                    "@cancellable. To run work beside the mailbox, use ctx.start_job()."
+                )
+        for name, member in vars(cls).items():
+            if isinstance(member, (staticmethod, classmethod)) and mode_of(member.__func__):
+                raise TypeError(
+                    f"{cls.__name__}.{name}() is a {type(member).__name__}, and so no handler. "
+                    "Remove that, or its @concurrent or @cancellable."
+                )
         check_trap_exit(cls.trap_exit)
         check_seconds("ask_timeout", cls.ask_timeout, none=True)
         if inspect.iscoroutinefunction(cls.__init__):
@@ -104,18 +116,6 @@ class Actor:
 
 class NoContext(RuntimeError, AttributeError):
     """An `AttributeError` too, so that `hasattr` and debuggers can look at an unspawned actor."""
-
-
-def raises(*errors: type[Exception]) -> Callable[[Method], Method]:
-    """Declare the errors that a handler hands to its caller. Any other ends the actor."""
-    if not errors or not all(isinstance(e, type) and issubclass(e, Exception) for e in errors):
-        raise TypeError("raises takes subclasses of Exception. Write @raises(ValueError).")
-
-    def declare(handler: Method) -> Method:
-        setattr(handler, RAISES, (*getattr(handler, RAISES, ()), *errors))
-        return handler
-
-    return declare
 
 
 def _reserved(owner: type, name: str) -> TypeError:

@@ -19,11 +19,13 @@ from exeunt._runtime.base.causes import Cause, log
 from exeunt._runtime.base.errors import ActorStopped
 from exeunt._runtime.base.guarded import require_posix
 from exeunt._runtime.base.text import show
+from exeunt._runtime.calls import own_turn
 from exeunt._runtime.kernel import Handler
 from exeunt._runtime.lifecycle import explanations, links, signals, spawning
 from exeunt._runtime.lifecycle.notices import Down, Exit, Monitor
 from exeunt._runtime.lifecycle.ref import Ref, cell_of
 from exeunt._runtime.lifecycle.spec import Spec
+from exeunt._runtime.messaging.handlers import is_generator, mode_of
 from exeunt._runtime.messaging.reply import Reply
 from exeunt._runtime.messaging.requests import Deferred
 from exeunt._runtime.owned import jobs, resources, tasks
@@ -264,9 +266,9 @@ class Context(Generic[A_co]):
                 f"{show(method)} is not a bound method of {cell}. Pass one, such as self._tick, "
                 "without calling it."
             )
-        if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        if is_generator(method):
             raise TypeError(f"{name}() is a generator, so it would never run. Use listen().")
-        return Handler.like(method, name, method)
+        return own_turn(Handler.like(method, name, None), mode_of(method), method)
 
     def _unhandled(self, notice: Exit | Down, hook: str) -> None:
         log.warning("%s has no %s(), so it dropped %s", str(self._cell), hook, show(notice))

@@ -64,7 +64,7 @@ def _describe(cell: Cell, depth: int) -> ActorInfo:
         parent=parent.ref if parent and depth else None,
         depth=depth,
         state="stuck" if cell.stuck else cell.life.phase.name.lower(),
-        mailbox=cell.backlog_size(),
+        mailbox=cell.waiting_count(),
         turn=turn.name if turn and cell.in_turn() else None,
         restarts=record.restarts if record else 0,
     )

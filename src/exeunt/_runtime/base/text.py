@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator
-from types import CoroutineType, FrameType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 
 from exeunt._text import one_line
 
@@ -29,11 +31,24 @@ def seconds(value: float) -> str:
 
 def coroutine_frames(coroutine: object) -> Iterator[FrameType]:
     """Where a suspended coroutine is waiting, outermost frame first. Compiled ones have none."""
+    awaited: object
     while coroutine is not None:
-        frame = getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None)
-        if frame is not None and isinstance(coroutine, (CoroutineType, GeneratorType)):
+        if type(coroutine).__name__.startswith("async_generator_"):  # one step of such a generator
+            coroutine = next(filter(inspect.isasyncgen, gc.get_referents(coroutine)), None)
+        if isinstance(coroutine, AsyncGeneratorType):
+            frame, awaited = coroutine.ag_frame, coroutine.ag_await
+        elif isinstance(coroutine, CoroutineType):
+            frame, awaited = coroutine.cr_frame, coroutine.cr_await
+        elif isinstance(coroutine, GeneratorType):
+            frame, awaited = coroutine.gi_frame, coroutine.gi_yieldfrom
+        else:
+            frame = None
+            awaited = getattr(coroutine, "cr_await", None) or getattr(
+                coroutine, "gi_yieldfrom", None
+            )
+        if frame is not None:
             yield frame
-        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+        coroutine = awaited
 
 
 def coroutine_stack(coroutine: object) -> str:

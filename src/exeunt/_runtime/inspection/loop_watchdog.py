@@ -36,6 +36,7 @@ class Details(NamedTuple):
     line: str | None = None  # where it is blocking its node's thread
     waiting_on: str | None = None
     stack: str | None = None
+    calls: dict[str, int] | None = None  # how many concurrent ones are running, by handler
 
 
 Survey: TypeAlias = dict[Key, Details]  # an actor with nothing to tell is left out
@@ -89,7 +90,12 @@ class LoopWatchdog:
         blockers = {node.blocker() for node in self._nodes() if self._blocked_for(node)}
         found: Survey = {}
         for cell, _ in walk(main_node.cells_at_top()):
-            notable = cell.busy or cell.backlog_size() or (cell.record and cell.record.restarts)
+            notable = (
+                cell.busy
+                or cell.calls
+                or cell.backlog_size()
+                or (cell.record and cell.record.restarts)
+            )
             if notable or cell.settings.placement or cell in blockers or cell.key == chosen:
                 details = self._details(cell, cell in blockers, cell.key == chosen)
                 if details != NOTHING:
@@ -118,24 +124,27 @@ class LoopWatchdog:
         since = runner.since if runner is not None and running is not None else None
         name = turn.name if turn is not None and cell.in_turn() else "a job" if blocks else None
         seconds = self._blocked_for(node) if since is None else node.loop.time() - since
-        placement = cell.settings.placement
+        placement, calls = cell.settings.placement, cell.calls
         details = Details(
-            cell.backlog_size(),
+            cell.waiting_count(),
             cell.record.restarts if cell.record is not None else 0,
             name,
             None if name is None else round(seconds, 3),
             type(placement).__name__.removeprefix("On").lower() if placement else None,
+            calls=dict(cell.running_calls()) or None,
         )
         if blocks or (chosen and node.current is cell):
             frames = list(thread_frames(node.thread))
             stack, line = stack_of(frames[::-1]), own_line(frames)
             return details._replace(line=line, waiting_on=awaited(frames), stack=stack)
-        if chosen and running is not None:
-            assert runner is not None
-            frames = list(coroutine_frames(running))
-            return details._replace(
-                waiting_on=awaited(frames, runner.awaited), stack=stack_of(frames)
-            )
+        work = (running, runner.awaited) if runner is not None and running is not None else None
+        if chosen and work is None and calls is not None and (oldest := calls.oldest()):
+            work = oldest[0], waiter_of(oldest[1])
+        if chosen and work is not None:
+            paused = calls and calls.paused_generator()
+            frames = list(coroutine_frames(paused or work[0]))
+            waiting_on = "its stream's reader" if paused else awaited(frames, work[1])
+            return details._replace(waiting_on=waiting_on, stack=stack_of(frames))
         if chosen and cell.cleanup is not None:
             for task in cell.cleanup.tasks()[:1]:
                 if any(getattr(job, "task", None) is task for job in list(cell.cleanup.at_exit)):

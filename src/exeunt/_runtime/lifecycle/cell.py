@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from asyncio import current_task
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from math import inf
@@ -15,9 +17,9 @@ from exeunt._rules.lifecycle import RUNNING, STARTING
 from exeunt._rules.reasons import NO_PROC, Panic
 from exeunt._runtime.base.causes import Cause
 from exeunt._runtime.base.text import seconds
-from exeunt._runtime.kernel import BaseCell, Handler
+from exeunt._runtime.kernel import QUEUED, BaseCell, Handler
 from exeunt._runtime.lifecycle import explanations, turns
-from exeunt._runtime.lifecycle.cleanup import Cleanup
+from exeunt._runtime.lifecycle.cleanup import Calls, Cleanup
 from exeunt._runtime.lifecycle.events import DeadLetter
 from exeunt._runtime.lifecycle.notices import Exit, Monitor
 from exeunt._runtime.lifecycle.ref import Ref
@@ -216,17 +218,58 @@ class Cell(BaseCell):
             self.cleanup = Cleanup(self)
         return self.cleanup
 
+    @property
+    def calls(self) -> Calls | None:
+        return None if (cleanup := self.cleanup) is None else cleanup.calls
+
+    def expect_exit(self, timeout: float = inf) -> None:
+        """An exit has been requested, perhaps with a kill to follow. No stream may hold it up."""
+        cleanup, kill_at = self.need_cleanup(), self.node.deadlines.now() + timeout
+        cleanup.exit_by = kill_at if cleanup.exit_by is None else min(kill_at, cleanup.exit_by)
+        if cleanup.calls is not None:
+            cleanup.calls.exit_requested()
+
+    # What it is doing. These are safe on any thread.
+
     def activity(self) -> str:
-        """What it is doing, to follow its label in a sentence. Safe on any thread."""
+        """To follow its label in a sentence."""
         runner, turn, phase = self.runner, self.turn, self.life.phase
         since = runner.since if runner is not None and runner.coroutine is not None else None
-        if since is not None and turn is not None:
-            return f"has been in {turn.name}() for {seconds(self.node.loop.time() - since)}"
-        if self.in_turn() and turn is not None:
-            return f"is in {turn.name}()"
-        if phase is not RUNNING:
-            return f"is {phase.name.lower()}"
-        return f"has {queued} queued" if (queued := self.backlog_size()) else "is idle"
+        if turn is not None and (since is not None or self.in_turn()):
+            name = f"the stream {turn.name}()" if self.stream_name() else f"{turn.name}()"
+            if since is None:
+                return f"is in {name}"
+            return f"has been in {name} for {seconds(self.node.loop.time() - since)}"
+        doing = [f"is {phase.name.lower()}"] if phase is not RUNNING else []
+        if running := self.running_calls():
+            calls = (f"{n:,} call{'s' * (n > 1)} of {name}()" for name, n in running.items())
+            doing.append(f"is running {', '.join(calls)}")
+        if phase is RUNNING and (queued := self.waiting_count()):
+            doing.append(f"has {queued} queued")
+        if name := self.stream_name():
+            doing.append(f"is held up by the stream {name}()")
+        return " and ".join(doing) or "is idle"
+
+    def waiting_count(self) -> int:
+        """Its backlog, and the calls that wait under a limit."""
+        return self.backlog_size() + (calls.waiting_count() if (calls := self.calls) else 0)
+
+    def running_calls(self) -> Counter[str]:
+        return calls.running_counts() if (calls := self.calls) else Counter()
+
+    def stream_name(self) -> str:
+        """The handler of the stream that holds its turn, if any."""
+        stream = calls.streaming() if (calls := self.calls) else None
+        return "" if stream is None else stream.name
+
+    def holds_up(self, stream: Request, request: Request) -> bool:
+        """Whether `stream` holds its turn, with `request` in the mailbox behind it."""
+        is_queued = request.stage == QUEUED and request not in (self.pending or ())
+        return is_queued and (calls := self.calls) is not None and calls.streaming() is stream
+
+    def is_in_call(self) -> bool:
+        """Whether the running task is one of its concurrent calls."""
+        return (calls := self.calls) is not None and current_task() in calls.tasks()
 
     def in_turn(self) -> bool:
         runner = self.runner
@@ -248,8 +291,8 @@ class Cell(BaseCell):
 
     # As a target of messages. The fast path of `tell` and `ask` goes round these.
 
-    def find(self, method: object) -> Handler:
-        return self.interface.find(method)
+    def find(self, method: object, stream: bool = False) -> Handler:
+        return self.interface.find(method, stream)
 
     def resolve(self) -> Cell:
         return self
@@ -274,7 +317,7 @@ class Cell(BaseCell):
         if type(args) is not tuple and self.packer is None:
             opened = delivery.unpacked(self, message)
             return opened is not None and self.admit(opened, promised)
-        if handler.invoke is not None:
+        if not handler.is_ordinary:
             self.enqueue(message)
             return True
         if isinstance(limit := self.limit(), BoundedMailbox):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from asyncio import Task
+from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from exeunt._runtime.base import causes
 from exeunt._runtime.base.causes import Cause, log
@@ -16,11 +17,48 @@ from exeunt._text import printable
 
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
+    from exeunt._runtime.messaging.handlers import Message
+    from exeunt._runtime.messaging.requests import Request
 
 # Gets the error that a context manager should see. An async one adds itself to `awaited`.
 Release = Callable[[ActorStopped | None], object]
 
 _SLOW_RELEASE = Cause("a release outlasted the grace")
+
+
+class Calls(Protocol):
+    """An actor's streams, and its `@concurrent` and `@cancellable` calls: see `calls.ledger`."""
+
+    def exit_requested(self) -> None:
+        """`Cleanup.exit_by` has been set, or the exit has begun."""
+
+    def drop_waiting(self) -> None:
+        """It has been stopped, so no call that waits under a limit is to start."""
+
+    def cancel_all(self) -> None:
+        """It has panicked or been cut short."""
+
+    def is_busy(self) -> bool:
+        """Whether `on_stop` must still wait."""
+
+    def take_waiting(self) -> list[Message]:
+        """At the death point."""
+
+    def waiting_count(self) -> int: ...
+
+    def running_counts(self) -> Counter[str]:
+        """Of the concurrent calls, by handler."""
+
+    def streaming(self) -> Request | None:
+        """The stream that holds the turn."""
+
+    def tasks(self) -> list[Task[Any]]: ...
+
+    def oldest(self) -> tuple[object, object] | None:
+        """The coroutine and the task of the concurrent call that has run longest."""
+
+    def paused_generator(self) -> object:
+        """That of the turn, or else of the oldest call, if it is waiting for its reader."""
 
 
 class Cleanup:
@@ -30,6 +68,8 @@ class Cleanup:
         "_cell",
         "at_exit",
         "awaited",
+        "calls",
+        "exit_by",
         "overdue",
         "releases",
         "running",
@@ -46,16 +86,22 @@ class Cleanup:
         self.awaited: set[object] = set()  # those that the next release waits for
         self.overdue: dict[object, str] = {}  # those that are stuck, described
         self.stuck_children: set[Cell] = set()
+        self.calls: Calls | None = None
+        # Set, if it may have streams, once an exit is requested: when it will be killed, or `inf`.
+        self.exit_by: float | None = None
 
     def cancel_work(self) -> None:
         at_exit, self.at_exit = self.at_exit, {}
         for cancel in at_exit.values():
             cancel()
+        if self.calls is not None:
+            self.calls.cancel_all()
 
     def tasks(self) -> list[Task[Any]]:
         """Those of its jobs first. Safe on any thread."""
         work = dict.fromkeys([*list(self.at_exit), *list(self.running)])
-        return [task for one in work if (task := getattr(one, "task", None)) is not None]
+        tasks = [task for one in work if (task := getattr(one, "task", None)) is not None]
+        return tasks if self.calls is None else tasks + self.calls.tasks()
 
     def release(self) -> bool:
         """Release what can be released without waiting. Returns whether that was everything."""

@@ -39,14 +39,17 @@ def die(cell: Cell) -> None:
     if cell.start is not None:
         alarms.cancel(cell.start._alarm)
         cell.start.spec = None
-    if cell.cleanup is not None:
-        cell.cleanup.cancel_work()
+    backlog = cell.take_backlog()
+    if (cleanup := cell.cleanup) is not None:
+        cleanup.cancel_work()
+        if cleanup.calls is not None:
+            backlog = cleanup.calls.take_waiting() + backlog
 
-    for message in cell.take_backlog():
+    for message in backlog:
         handler, _, _, request = message
         if request is not None and request._outcome:
             continue
-        if handler.invoke is None:
+        if handler.is_ordinary:
             cell.discard(message, "dropped")
         if request is not None:
             cell.add_pending(request)

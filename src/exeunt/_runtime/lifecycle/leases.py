@@ -41,13 +41,13 @@ class Leases:
 
 
 @contextmanager
-def for_cleanup(cell: Cell, why: Cause) -> Iterator[None]:
-    """On a placed node the block has one grace, unless the cell's turn has a lease already."""
+def for_cleanup(cell: Cell, why: Cause, timeout: float = 0) -> Iterator[None]:
+    """On a placed node the block has `timeout` and a grace, unless the turn has a lease already."""
     leases = cell.node.leases
     if leases is None or cell in leases._leased:
         yield
         return
-    leases.begin_turn(cell, 0, why)
+    leases.begin_turn(cell, timeout, why)
     try:
         yield
     finally:

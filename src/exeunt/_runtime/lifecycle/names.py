@@ -13,7 +13,7 @@ from exeunt._runtime.lifecycle import explanations, spawning
 from exeunt._runtime.lifecycle.errors import NameTaken
 from exeunt._runtime.lifecycle.events import DeadLetter
 from exeunt._runtime.messaging import delivery
-from exeunt._runtime.messaging.handlers import sendable_name
+from exeunt._runtime.messaging.handlers import mode_of, sendable_name
 from exeunt._runtime.messaging.mailbox import BoundedMailbox, Limit
 from exeunt._runtime.messaging.recipient import Recipient
 
@@ -206,10 +206,12 @@ class Route:
         cell = self._holder()
         return str(getattr(self._cls, "__name__", "Actor")) if cell is None else cell.class_name
 
-    def find(self, method: object) -> Handler:
+    def find(self, method: object, stream: bool = False) -> Handler:
         if cell := self._holder():
-            return cell.find(method)
-        return Handler(sendable_name(method, getattr(method, "__name__", None)))
+            return cell.find(method, stream)
+        return Handler(
+            sendable_name(method, getattr(method, "__name__", None)), mode=mode_of(method)
+        )
 
     def resolve(self) -> Cell | None:
         return self.node.names.living(self.name)
@@ -248,7 +250,7 @@ class Route:
         """The sender may have looked the handler up in an earlier holder's class, or in none."""
         handler, args, kwargs, request = message
         try:
-            own = cell.interface.named(handler.name)
+            own = cell.interface.named(handler.name, request is not None and request.is_stream)
         except TypeError as error:
             self.discard(message, "dropped")
             if request is not None:

@@ -38,6 +38,9 @@ class ShutdownReply(Reply[None]):
     def _blocker(self, waiter: BaseCell) -> BaseCell | None:
         return waiter if waiter.node is self._node else None
 
+    def _needs_exit_of(self, cell: BaseCell) -> bool:
+        return True
+
 
 class Root:
     """Its one task does the shutdown, which so goes on whatever becomes of those who wait for it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import partial
+from math import inf
 from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -66,11 +67,26 @@ def stop(cell: Cell, reason: ExitReason, cause: Cause) -> None:
         cell.hold(partial(stop, cell, reason, cause))
     else:
         _become(cell, lifecycle.stop(cell.life, reason), cause)
+        if cell.cleanup is not None and cell.cleanup.calls is not None:
+            cell.cleanup.calls.drop_waiting()
 
 
 def drain(cell: Cell, reason: ExitReason, cause: Cause) -> None:
     """Queue a marker behind the backlog, which stops the actor when it is reached."""
     cell.enqueue((_MARKER, (cell, reason, cause), None, None))
+    if cell.interface.has_calls:
+        expect_exit(cell)
+
+
+def expect_exit(cell: Cell) -> None:
+    """An exit has been requested, of this actor or of its pool, but has yet to begin."""
+    if not cell.dead:
+        cell.expect_exit()
+
+
+def _drained(cell: Cell, reason: ExitReason, cause: Cause) -> None:
+    """Unlike a stop, this leaves the calls that wait under a limit to be run."""
+    _become(cell, lifecycle.stop(cell.life, reason), cause)
 
 
 def kill(cell: Cell, why: Cause | None) -> None:
@@ -195,6 +211,10 @@ def _apply(cell: Cell, signal: Signal) -> Effect:
             cell.trap, reason, sender, notice=signal.notice, exiting=exiting
         )
 
+    is_shutdown = signal.from_parent and cell.life.phase > RUNNING
+    if (signal.effect is Effect.DRAIN or is_shutdown) and cell.interface.has_calls:
+        timeout = cell.settings.shutdown_timeout if signal.from_parent else None
+        cell.expect_exit(timeout or inf)
     if signal.effect is Effect.INTERRUPT:
         how = "its parent" if signal.from_parent else "a link" if signal.notice else "a signal"
         force_exit(cell, reason, Cause("ended by {}, with {}", how, reason, earlier=signal.cause))
@@ -222,7 +242,7 @@ def _reach(cell: Cell, signal: Signal) -> Any:
     if signal.effect is Effect.QUEUE:
         return cell.actor.on_exit_signal(cell.describe_signal(signal))
     if signal.effect is Effect.DRAIN:
-        stop(cell, signal.reason, Cause("stopped with {}", signal.reason, earlier=signal.cause))
+        _drained(cell, signal.reason, Cause("stopped with {}", signal.reason, earlier=signal.cause))
     return None
 
 
@@ -231,6 +251,8 @@ def _panic(cell: Cell, reason: Panic, where: str) -> None:
         cell.raised = reason
     else:
         explanations.record_cleanup_failure(cell, reason, where)
+    if (calls := cell.calls) is not None:
+        calls.cancel_all()
 
 
 def _become(cell: Cell, life: Life, cause: Cause) -> bool:
@@ -244,12 +266,14 @@ def _become(cell: Cell, life: Life, cause: Cause) -> bool:
         cell.cancel_turn(cause)
         if cell.cleanup is not None:
             cell.cleanup.cancel_work()
+    elif cell.cleanup is not None and cell.cleanup.calls is not None:
+        cell.expect_exit()
     if cell.followers:
         cell.report()
     cell.wake()
     return True
 
 
-_MARKER = Handler("drain", stop)
+_MARKER = Handler("drain", _drained)
 _SIGNAL = Handler("on_exit_signal", _reach)
 _ASYNC_SIGNAL = Handler("on_exit_signal", _reach, is_async=True)

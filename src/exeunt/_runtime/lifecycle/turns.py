@@ -39,6 +39,13 @@ def advance(cell: Cell) -> Message | None:
             cell.apply_held()
             continue
         if not cell.dead:
+            if (
+                cell.cleanup is not None
+                and not life.force
+                and (calls := cell.cleanup.calls)
+                and calls.is_busy()
+            ):
+                break  # the last of them wakes it
             if cell.runner is not None and not cell.runner.in_task:
                 return NEEDS_TASK  # type: ignore[no-any-return]  # so that it ends with the actor
             if life.phase is EXITING and not life.force:
@@ -119,14 +126,33 @@ def _stop(cell: Cell) -> Any:
 
 
 def turn_began(cell: Cell) -> None:
-    handler, node, timeout = cell.turn, cell.node, cell.settings.turn_timeout
+    handler, timeout = cell.turn, cell.settings.turn_timeout
     assert handler is not None
     if handler.carries:
         handler.set_carried()
     if timeout is not None and handler is not _START:
-        if node.leases is not None:
-            node.leases.begin_turn(cell, timeout, _outlasted(handler, timeout))
-        node.turn_alarms[cell] = node.deadlines.after(timeout, partial(_turn_too_slow, cell))
+        resume_clock(cell, timeout)
+
+
+def resume_clock(cell: Cell, time_left: float) -> None:
+    """The running turn has so much of its `turn_timeout` left."""
+    node, timeout = cell.node, cell.settings.turn_timeout
+    assert cell.turn is not None and timeout is not None
+    if node.leases is not None:
+        node.leases.begin_turn(cell, time_left, _outlasted(cell.turn, timeout))
+    node.turn_alarms[cell] = node.deadlines.after(time_left, partial(_turn_too_slow, cell))
+
+
+def pause_clock(cell: Cell) -> float | None:
+    """Stop the running turn's `turn_timeout`, and return what is left. If nothing is, it rings."""
+    node = cell.node
+    alarm = node.turn_alarms.get(cell)
+    if alarm is None or (time_left := alarm[0] - node.deadlines.now()) <= 0:
+        return None
+    alarms.cancel(node.turn_alarms.pop(cell))
+    if node.leases is not None:
+        node.leases.end_turn(cell)
+    return float(time_left)
 
 
 def turn_ended(
@@ -141,27 +167,34 @@ def turn_ended(
         node.leases.end_turn(cell)
     if handler.carries:
         handler.reset_carried()
-    if cell.life.force:
-        if error is not None and not isinstance(error, CancelledError):
-            signals.panic(cell, error, f"{handler.name}()")
-    elif error is None:
+    if error is not None:
+        handler_raised(cell, handler, request, error)
+    elif not cell.life.force:
         if handler is _START:
             started(cell)
         return True
+    if request is not None and not request._outcome:
+        cell.add_pending(request)
+    return False
+
+
+def handler_raised(
+    cell: Cell, handler: Handler, request: Request | None, error: BaseException
+) -> None:
+    """In a turn or a concurrent call. Only a declared error answers `request`."""
+    if cell.life.force:
+        if not isinstance(error, CancelledError):
+            signals.panic(cell, error, f"{handler.name}()")
     elif isinstance(error, handler.raises):
         if request is None or not request._fail(error):
             log.warning(
                 "%s raised %s in %s(), with no caller to tell", str(cell), show(error), handler.name
             )
-        return False
     elif handler is _START and isinstance(error, StartAborted):
         cause = Cause("ended with {}", error.reason, earlier=error._cause_chain)
         signals.force_exit(cell, error.reason, cause)
     else:
         signals.panic(cell, error, f"{handler.name if cell.actor is not None else '__init__'}()")
-    if request is not None:
-        cell.add_pending(request)
-    return False
 
 
 def _stop_clocks(cell: Cell, *, failed: bool) -> None:

@@ -165,6 +165,9 @@ class ExitWait(Reply[Any]):
     def _blocker(self, waiter: BaseCell) -> Cell | None:
         return self._cell
 
+    def _needs_exit_of(self, cell: BaseCell) -> bool:
+        return cell is self._cell
+
     def _poll(self) -> float:
         # A watchdog tells the watchers itself, and gives those who ask again their grace.
         return POLL_EVERY if self._cell.node.watchdog else super()._poll()
@@ -203,7 +206,7 @@ class SettledWait(ExitWait):
 
 def _has_only_a_marker(cell: Cell) -> bool:
     message = cell.next_message() if cell.node.thread == get_ident() else None
-    return message is not None and message[0].invoke is not None and cell.backlog_size() == 1
+    return message is not None and not message[0].is_ordinary and cell.backlog_size() == 1
 
 
 def stuck_error(cell: Cell) -> ActorStuck:

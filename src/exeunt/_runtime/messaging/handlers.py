@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from exeunt._runtime.kernel import Handler
+from exeunt._runtime.kernel import CURRENT, RAISES, Handler
 
 if TYPE_CHECKING:
     from exeunt._runtime.messaging.requests import Request
@@ -14,20 +16,57 @@ HOOKS = ("on_start", "on_stop", "on_exit_signal", "on_down")
 
 Message: TypeAlias = "tuple[Handler, tuple[Any, ...], dict[str, Any] | None, Request | None]"
 
-# Follows a pool's message into its worker. When it is answered, that message's turn is over.
-FENCE = Handler("", lambda: None)
+Description: TypeAlias = tuple[str, tuple[Any, ...] | None]  # a handler's name, and its `Mode`
+
+MODE = "_exeunt_mode"
+
+
+class Mode(NamedTuple):
+    """How a handler differs from one that is simply called. `calls` carries it out."""
+
+    streams: bool = False
+    concurrent: bool = False
+    limit: int | None = None
+    cancellable: bool = False
+
+
+def is_generator(method: object) -> bool:
+    return inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
+
+
+def innermost(method: Callable[..., Any]) -> Any:
+    """The function beneath its decorators."""
+    return inspect.unwrap(method) if inspect.isfunction(method) else method
+
+
+def mode_of(method: object) -> Mode | None:
+    """What its decorators have declared."""
+    mode = getattr(method, MODE, None)
+    return mode if isinstance(mode, Mode) else None
+
+
+def _fence(name: str | None = None) -> object:
+    cleanup = CURRENT.get().cleanup if name else None
+    return cleanup and cleanup.calls and cleanup.calls.room_for(name)
+
+
+# A request that runs no code. When it is answered, the turns that were ahead of it are over. Given
+# a handler's name, it also waits until that handler has room under its limit.
+FENCE = Handler("", _fence)
 
 
 class HandlerTable:
     """The handlers of one actor class, each looked up when it is first sent."""
 
-    __slots__ = ("_names", "async_hooks", "cls", "good_calls", "handlers")
+    __slots__ = ("_names", "async_hooks", "cls", "good_calls", "handlers", "has_calls", "streams")
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
         self.handlers: dict[str, Handler] = {}
+        self.streams: dict[str, Handler] = {}  # apart, so that `ask` and `tell` cannot find them
+        self.has_calls = False  # a handler with a `Mode` has been looked up
         self.async_hooks = {h for h in HOOKS if inspect.iscoroutinefunction(getattr(cls, h, None))}
-        self._names: tuple[str, ...] | None = None
+        self._names: tuple[Description, ...] | None = None
         self.good_calls: set[object] = set()
 
     @staticmethod
@@ -41,17 +80,19 @@ class HandlerTable:
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()  # a class that travels by value leaves this behind
 
-    def handler_names(self) -> tuple[str, ...]:
+    def describe(self) -> tuple[Description, ...]:
+        """Every handler, as plain data, for another process."""
         if self._names is None:
-            public = (name for name in dir(self.cls) if name[0] != "_" and name not in HOOKS)
-            self._names = tuple(filter(self._takes, public))
+            public = [name for name in dir(self.cls) if name[0] != "_" and name not in HOOKS]
+            found = (self._takes(name, stream) for name in public for stream in (False, True))
+            self._names = tuple((h.name, h.mode and tuple(h.mode)) for h in found if h is not None)
         return self._names
 
-    def _takes(self, name: str) -> bool:
+    def _takes(self, name: str, stream: bool) -> Handler | None:
         try:
-            return bool(self.named(name))
+            return self.named(name, stream)
         except TypeError:
-            return False
+            return None
 
     def check_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raise `TypeError` unless `__init__` takes these. Each shape of call is checked once."""
@@ -68,28 +109,46 @@ class HandlerTable:
         if len(self.good_calls) < 100:
             self.good_calls.add(shape)
 
-    def find(self, method: object) -> Handler:
+    def find(self, method: object, stream: bool = False) -> Handler:
         """The handler that has `method`'s name, or a `TypeError` that says why there is none."""
         name = getattr(method, "__name__", None)
         if not (isinstance(name, str) and hasattr(self.cls, name)):
             # A decorator that didn't use functools.wraps has hidden the name.
             known = (n for n in dir(self.cls) if getattr(self.cls, n, None) is method)
             name = next(known, name) if callable(method) else None
-        return self.named(sendable_name(method, name))
+        return self.named(sendable_name(method, name), stream)
 
-    def named(self, name: str) -> Handler:
-        if handler := self.handlers.get(name):
+    def named(self, name: str, stream: bool = False) -> Handler:
+        if handler := (self.streams if stream else self.handlers).get(name):
             return handler
         owner = self.cls.__name__
         method = inspect.getattr_static(self.cls, name, None)
         if isinstance(method, (staticmethod, classmethod, type)) or not callable(method):
             raise TypeError(f"{owner} has no handler {name}(). Send one of its public methods.")
-        if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        mode = mode_of(method)
+        only_streams = is_generator(method) or (mode is not None and mode.streams)
+        if only_streams and not stream:
             raise TypeError(
-                f"{owner}.{name}() is a generator, so it would run outside its turn. "
-                "Return a list, or tell the items to another actor."
+                f"{owner}.{name}() is a generator, so it has no single answer. "
+                f"Read it with ref.stream({owner}.{name})."
             )
+        if stream and not (only_streams or is_generator(innermost(method))):
+            raise TypeError(
+                f"{owner}.{name}() does not yield, so it cannot be streamed. "
+                f"Write ref.ask({owner}.{name})."
+            )
+        if stream:
+            mode = (mode or Mode())._replace(streams=True)
+        if mode is not None:
+            return self.add(name, mode, getattr(method, RAISES, ()))
         handler = self.handlers[name] = Handler.like(method, name, None)
+        return handler
+
+    def add(self, name: str, mode: Mode, raises: tuple[type[Exception], ...] = ()) -> Handler:
+        begin = partial(self.cls._exeunt_begin_call, None)
+        handler = Handler(name, begin, not mode.concurrent, raises, mode=mode, is_ordinary=True)
+        (self.streams if mode.streams else self.handlers)[name] = handler
+        self.has_calls = True
         return handler
 
 

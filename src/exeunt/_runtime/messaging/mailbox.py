@@ -62,14 +62,14 @@ class BoundedMailbox(Limit):
     its sender neither waits for room nor overtakes it (S7).
     """
 
-    __slots__ = ("_admitted", "_discard", "_line", "_tells", "_ticket", "_waiting")
+    __slots__ = ("_admitted", "_aside", "_discard", "_line", "_tells", "_ticket", "_waiting")
 
     def __init__(
         self, capacity: float, overflow: Overflow, discard: Callable[[Message, Why], object]
     ) -> None:
         super().__init__(capacity, overflow)
         self._discard = discard
-        self._ticket = 0
+        self._ticket = self._aside = 0
         self._line: OrderedDict[int, Message] = OrderedDict()
         self._admitted: set[int] = set()
         self._tells: OrderedDict[int, None] = OrderedDict()  # the admitted that no one waits on
@@ -112,13 +112,21 @@ class BoundedMailbox(Limit):
     def popleft(self) -> Message:
         ticket = next(iter(self._line))
         if ticket in self._waiting:
-            self._admit(ticket)
+            # A `send` that is about to wait under a limit is admitted only when its call starts.
+            mode = self._line[ticket][0].mode
+            if mode is None or mode.limit is None:
+                self._admit(ticket)
         message = self._take(ticket)
         self._let_in()
         return message
 
     def taken(self) -> int:
-        return len(self._admitted)
+        return len(self._admitted) + self._aside
+
+    def set_aside(self, count: int) -> None:
+        """So many messages have left it, but keep their room while they wait under a limit."""
+        self._aside = count
+        self._let_in()
 
     def clear(self) -> None:
         for table in (self._line, self._admitted, self._tells, self._waiting):

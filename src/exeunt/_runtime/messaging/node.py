@@ -35,6 +35,8 @@ class MessageNode(BaseNode):
         self.forked = False  # this is a fork's copy, which nothing will ever run
         self.blocked: str | None = None  # why its thread has been given up on
         self.slow_answers = 0  # see `Request._wait_briefly`
+        # The open streams of each task or thread that has read one, in the whole process.
+        self.readers: dict[object, dict[Any, None]] = main_node.readers if main_node else {}
         self._sent_away: list[Request] = []
 
     def check_not_forked(self) -> None:

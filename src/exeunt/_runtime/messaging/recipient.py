@@ -1,8 +1,8 @@
-"""The typed face of `tell`, `ask` and `send`, and their way in when the fast path is closed."""
+"""The typed face of `tell`, `ask`, `send` and `stream`, and their way off the fast path."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterator
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -21,6 +21,7 @@ from exeunt._runtime.messaging import delivery
 from exeunt._runtime.messaging.delivery import Target
 from exeunt._runtime.messaging.reply import Reply
 from exeunt._runtime.messaging.requests import Deferred, Request
+from exeunt._runtime.messaging.streams import ReplyStream, StreamRequest
 
 A_co = TypeVar("A_co", covariant=True)
 P = ParamSpec("P")
@@ -81,8 +82,22 @@ class Recipient(BaseRecipient, Generic[A_co]):
         """`tell` with backpressure: the reply is done once the message has been admitted."""
         return self._request(method, args, kwargs, True)
 
+    def stream(
+        self,
+        method: Callable[Concatenate[A_co, P], AsyncIterable[R] | Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> ReplyStream[R]:
+        """Queue a request to a generator handler, plain or async, whose items come as it yields."""
+        target, timeout = self._aim()
+        handler = target.find(method, True)
+        stream: ReplyStream[R] = ReplyStream(StreamRequest(target, handler.name, timeout))
+        delivery.deliver(target, (handler, args, kwargs, stream._request))
+        return stream
+
     def with_timeout(self, seconds: float | None) -> Self:
-        """The same actor, with another deadline for `ask` and `send`. `None` waits for good."""
+        """The same actor, with another deadline for each answer or item. `None` waits for good."""
         check_seconds("timeout", seconds, none=True)
         return type(self)(self._destination, seconds)
 

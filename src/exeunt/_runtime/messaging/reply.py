@@ -45,7 +45,7 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
     """The answer to something that has already begun.
 
     Await it from any event loop, block on `result()` from a thread, or ignore it. Giving up on it
-    never cancels the actor.
+    cancels nothing that has begun, unless the handler is `@cancellable`.
     """
 
     __slots__ = ()
@@ -109,6 +109,9 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
     def _on_wait(self) -> None:
         """Someone has begun to wait. Safe on any thread."""
 
+    def _watch_streams(self, waiter: object) -> None:
+        """A task, or the thread with that id, is about to wait, and may have streams open."""
+
     def _give_up(self) -> None:
         """The last waiter has left without the answer. Safe on any thread."""
 
@@ -125,6 +128,10 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
     def _blocker(self, waiter: BaseCell) -> BaseCell | None:
         """The actor whose running turn must end before there can be an answer."""
         return None
+
+    def _needs_exit_of(self, cell: BaseCell) -> bool:
+        """Whether there can be no answer before that actor has ended."""
+        return False
 
     def _poll(self) -> float:
         """Fail if the node's thread is too blocked to do so. Returns when to look again."""
@@ -175,6 +182,8 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         waiter = answered.release
         try:
             self._join(waiter)
+            if self._node.readers:
+                self._watch_streams(get_ident())
             patience = MOMENT
             while not answered.acquire(True, patience):
                 patience = self._poll()
@@ -195,10 +204,12 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
             go_on = node.has_time() if outcomes else self._try_now()
             future = waiter = None if outcomes else Future(loop=node.loop)
         if future is not None:
-            runner = self._enter_turn_wait(cell) if cell is not None and is_here else None
+            runner = self._enter_turn_wait(cell) if cell is not None else None
             try:
                 self._waiters.append(waiter)
                 self._on_wait()
+                if node.readers:
+                    self._watch_streams(asyncio.current_task(future.get_loop()))
                 if not is_here:
                     self._keep_polling(future)
                 if outcomes:
@@ -237,10 +248,15 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         future: Future[None] = Future(loop=asyncio.get_running_loop())
         return future, partial(_wake, future, get_ident(), home)
 
-    def _enter_turn_wait(self, cell: BaseCell) -> Runner | None:
+    def _enter_turn_wait(self, cell: Any) -> Runner | None:
         """If the waiter is the actor's turn, note what it waits for, or raise `Deadlock` (R2)."""
-        runner = cell.runner
+        runner: Runner | None = cell.runner
         if runner is None or runner.task is not asyncio.current_task():
+            if self._needs_exit_of(cell) and cell.is_in_call():
+                raise Deadlock(
+                    f"A @concurrent call of {cell} awaits {self._subject()}, which waits for that "
+                    "call. Use ctx.stop(), and return."
+                )
             return None
         if cycle := _find_cycle(cell, self):
             error = Deadlock(cycle)
@@ -309,7 +325,7 @@ def _find_cycle(waiter: BaseCell, reply: Reply[Any] | None) -> str | None:
     waits: dict[BaseCell, Reply[Any]] = {}
     cell: BaseCell | None = waiter
     while cell is not None and cell not in waits:
-        if reply is None or reply._outcome or cell.life.force or reply._node.thread != get_ident():
+        if reply is None or reply._outcome or cell.life.force or cell.node.thread != get_ident():
             return None
         waits[cell] = reply
         cell = reply._blocker(waiter)

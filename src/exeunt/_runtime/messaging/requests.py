@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import partial
 from threading import Lock, get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, final
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, final
 
+from exeunt._rules.lifecycle import PUBLISHED
 from exeunt._runtime.base.errors import AskTimeout, Deadlock
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import seconds, show
 from exeunt._runtime.kernel import DEFERRED, QUEUED, BaseCell, BaseRequest, Failed, Handler, Later
-from exeunt._runtime.messaging.reply import MOMENT, Reply
+from exeunt._runtime.messaging.reply import MOMENT, Observer, Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.messaging.delivery import Target
@@ -33,26 +34,54 @@ class Request(BaseRequest, Reply[Any]):
     _node: MessageNode
     target: Target
 
+    is_stream: ClassVar[bool] = False
+
     def start_clock(self) -> None:
         if self.timeout is not None and self._alarm is None and not self._outcome:
             self._alarm = self._node.alarms.after(self.timeout, self.expire)
 
     def expire(self) -> None:
-        timeout = seconds(self.timeout or 0)
-        if self.stage == DEFERRED:
+        self.time_out(f"{'admit' if self.is_send else 'answer'} {self.name}()", self.timeout)
+
+    def time_out(self, what: str, timeout: float | None) -> None:
+        cell: Any = self.target.resolve()
+        if self.stage == DEFERRED and not (cell and cell.running_calls()[self.name]):
             doing = f"has put off its reply, and {self.target.activity()}"
         else:
             doing = self.target.activity()
         error = AskTimeout(
-            f"{self.target} did not {'admit' if self.is_send else 'answer'} {self.name}() in "
-            f"{timeout}; it {doing}. Set {self.target.class_name}.ask_timeout or use "
-            "ref.with_timeout().",
+            f"{self.target} did not {what} in {seconds(timeout or 0)}; it {doing}. "
+            f"Set {self.target.class_name}.ask_timeout or use ref.with_timeout().",
             may_have_run=self.stage != QUEUED,
         )
         if self._fail(error):
             # From another thread, the turn may have begun just now. It cannot any more.
             error.may_have_run = self.stage != QUEUED
             self.target.node.call(self._withdrawn)
+
+    def tie_to_caller(self) -> None:
+        """Give it up when the actor that sent it ends. Safe on any thread."""
+        if self.caller is not None:
+            _Tie(self, self.caller)
+
+    def holds(self, key: tuple[str, int]) -> None:
+        """Its call has begun as a turn of the actor with that key, which a channel passes on."""
+
+    def _caller_ended(self, caller: BaseCell) -> None:
+        self._leave(None)  # unless someone else waits for it, as when it has been forwarded
+
+    def _sent(self) -> Request:
+        """The request that is in a mailbox, or has been."""
+        return self
+
+    def _may_be_held_up(self) -> bool:
+        return bool(self._node.readers)
+
+    def _watch_streams(self, waiter: object) -> None:
+        sent = self._sent()
+        for stream in list(self._node.readers.get(waiter, ())):
+            if stream is not sent and stream._source() is sent._source():
+                stream.watch_for_deadlock(sent, self)
 
     def _withdrawn(self) -> None:
         withdraw, self.withdraw = self.withdraw, None
@@ -102,7 +131,10 @@ class Request(BaseRequest, Reply[Any]):
         return self.target.resolve()
 
     def _blocker(self, waiter: BaseCell) -> BaseCell | None:
-        return None if self.stage == DEFERRED else self.target.resolve()
+        if self.stage == DEFERRED or (self.is_send and self.withdraw is None):
+            return None  # such a `send` is only on its way, and waits for no room
+        cell = self.target.resolve()
+        return None if cell is None or self in (cell.pending or ()) else cell
 
     def _poll(self) -> float:
         again = super()._poll()
@@ -112,6 +144,26 @@ class Request(BaseRequest, Reply[Any]):
         if left <= 0 and not self._outcome:
             self.expire()
         return max(0, min(left, again))
+
+
+class _Tie(Observer):
+    """Watches a request's caller for as long as the request is open."""
+
+    __slots__ = ("_caller", "_request")
+
+    def __init__(self, request: Request, caller: Any) -> None:
+        self._request = request
+        self._caller = caller
+        caller.watch(self._changed)
+        request._join(self)
+        self._changed()
+
+    def __call__(self) -> None:
+        self._caller.unwatch(self._changed)
+
+    def _changed(self) -> None:
+        if self._caller.life.phase >= PUBLISHED and self._request.caller is self._caller:
+            self._request._caller_ended(self._caller)
 
 
 @final

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, final
 from exeunt._rules.lifecycle import EXITING
 from exeunt._runtime.base import alarms
 from exeunt._runtime.base.interrupts import calls_actor_code
+from exeunt._runtime.calls import own_turn
 from exeunt._runtime.kernel import Handler
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Timer:
         self._alarm: alarms.Alarm | None = None
         self._interval = delay if repeat else None
         self._due = cell.node.loop.time() + delay
-        handler = Handler(method.name, Timer._tick, method.is_async, method.raises)
+        handler = own_turn(method, method.mode, Timer._tick)
         self._handler = (handler.repeating if repeat else handler.carrying)(cell.node.propagate)
         if cell.life.phase < EXITING:
             self._call = call
