@@ -17,7 +17,7 @@ MODULES = [
 GIVEN = {
     *("ActorInfo", "Address", "ChildInfo", "Context", "Deferred", "Delay", "Handle", "Inbox"),
     *("Instance", "Invocation", "Job", "Monitor", "Pool", "Process", "Ref", "Reply", "Result"),
-    *("Snapshot", "Spec", "Stream", "Task", "Timer", "Trace", "Work"),
+    *("ReplyStream", "Snapshot", "Spec", "Stream", "Task", "Timer", "Trace", "Work"),
 }
 
 

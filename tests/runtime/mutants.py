@@ -31,6 +31,18 @@ MUTANTS = [
         "",
         "lost == []",
     ),
+    (
+        "a generator is left open",
+        ("calls/producer.py", "await items.aclose()", "LEFT.append(items)"),
+        "import builtins; builtins.LEFT = []; ",
+        "promises.misread_streams",
+    ),
+    (
+        "a stream has two endings",
+        ("messaging/streams.py", "if items is request.items and type", "if type"),
+        "",
+        "reader.exception()",
+    ),
 ]
 
 

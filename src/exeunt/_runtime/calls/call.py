@@ -83,7 +83,7 @@ class Call(Later, Observer):
     async def as_turn(self) -> object:
         cell, request = self.cell, self.message[3]
         ledger: Any = cell.need_cleanup().calls
-        ledger.turn, self.task = self, asyncio.current_task()
+        ledger.in_turn, self.task = self, asyncio.current_task()
         result = None
         try:
             if request is not None:
@@ -98,7 +98,7 @@ class Call(Later, Observer):
                 self.task.uncancel()
                 if cell.node.leases is not None:
                     cell.node.leases.end_turn(cell)
-            ledger.turn = None
+            ledger.in_turn = None
             self._close()
         return self if self.is_cancelled and self.mode.streams else result
 

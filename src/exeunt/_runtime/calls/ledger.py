@@ -73,11 +73,11 @@ class _Line:
 class Ledger:
     """Made with an actor's first call, and kept in its `Cleanup`. Changed on its thread."""
 
-    __slots__ = ("_cell", "_is_posted", "_lines", "_starts_more", "running", "turn")
+    __slots__ = ("_cell", "_is_posted", "_lines", "_starts_more", "in_turn", "running")
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self.turn: Call | None = None  # if the running turn is a call
+        self.in_turn: Call | None = None  # the running turn, if that is a call
         self.running: dict[ConcurrentCall, None] = {}  # each enters itself as it starts
         self._lines: dict[str, _Line] = {}
         self._starts_more = True  # until a stop, a panic or a kill. A drain leaves it true
@@ -159,8 +159,8 @@ class Ledger:
     # The actor's exit. `lifecycle.cleanup.Calls` says when each is called.
 
     def exit_requested(self) -> None:
-        if self.turn is not None and self.turn.producer is not None:
-            self.turn.producer.limit_waiting()
+        if self.in_turn is not None and self.in_turn.producer is not None:
+            self.in_turn.producer.limit_waiting()
         if self._cell.life.phase > RUNNING:
             for call in self.running:
                 if call.mode.streams:
@@ -197,7 +197,7 @@ class Ledger:
         return Counter(call.message[0].name for call in list(self.running))
 
     def streaming(self) -> Any:
-        turn = self.turn
+        turn = self.in_turn
         return turn.message[3] if turn is not None and turn.mode.streams else None
 
     def tasks(self) -> list[asyncio.Task[Any]]:
@@ -209,6 +209,6 @@ class Ledger:
         return None
 
     def paused_generator(self) -> object:
-        call = self.turn if self._cell.busy else next(iter(list(self.running)), None)
+        call = self.in_turn if self._cell.busy else next(iter(list(self.running)), None)
         producer = None if call is None else call.producer
         return None if producer is None or producer.room is None else producer.generator
