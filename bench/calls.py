@@ -5,9 +5,8 @@ import json
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from pathlib import Path
 
-from bench.measure import in_fresh_process, on_stock_loop, print_table
+from bench.measure import in_fresh_process, on_stock_loop, peak_megabytes, print_table
 from bench.placement import ROUNDS, compare, timer
 from exeunt import Actor, OnProcess, Ref, System, concurrent
 
@@ -118,12 +117,6 @@ async def remote() -> list[list[str]]:
         ours = timer(partial(through_a_stream, source, 20_000), 1, 20_000)
         theirs = timer(partial(through_xoscar, 1000), 1, 1000)
         return [await compare("A stream from a process / xoscar's", ours, theirs, "≥ 10")]
-
-
-def peak_megabytes() -> float:
-    """From Linux's /proc, since `getrusage` counts the parent's peak too."""
-    status = Path("/proc/self/status").read_text(encoding="utf-8")
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 async def memory(place: str, count: int, size: int) -> list[str]:

@@ -8,6 +8,7 @@ import sys
 import time
 import tracemalloc
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -55,6 +56,12 @@ def blocks_kept(workload: AsyncIterator[None]) -> float:
         return sys.getallocatedblocks()
 
     return on_stock_loop(_between_yields(workload, blocks))
+
+
+def peak_megabytes() -> float:
+    """From Linux's /proc, since `getrusage` counts the parent's peak too."""
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def in_fresh_process(module: str, *arguments: str) -> Any:

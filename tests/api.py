@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 MODULES = [
     *("exeunt", "exeunt.events", "exeunt.testing", "exeunt.ray", "exeunt.otel"),
     *("exeunt.charts", "exeunt.chart_actor", "exeunt.durable", "exeunt.store"),
-    *("exeunt.sessions", "exeunt.mcp", "exeunt.swarm"),
+    *("exeunt.futures", "exeunt.sessions", "exeunt.mcp", "exeunt.swarm"),
 ]
 # Users are given these, and never make one.
 GIVEN = {

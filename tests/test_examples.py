@@ -19,6 +19,7 @@ BLOCKS = {
 EXAMPLES = {
     "agents": ["drafter: handed_off", "editor: done: FIRST LINE", "counter: done"],
     "bank": ["3 of 10 transfers went through", "balances: 10 90"],
+    "batch": ["skipped 'aaaa", "199 of 200 lines checked"],
     "blocking_script": ["[('to', 400), ('be', 200)]"],
     "chat_room": ["blue hears: red has left", "blue hears: green has left", "blue hears: goodbye"],
     "exit_reasons": "Normal( Shutdown( Panic( Failure( Kill( Killed( NoProc( NoConnection(".split(),  # noqa: SIM905

@@ -153,6 +153,24 @@ async def test_waiting_calls_keep_their_room_in_a_bounded_mailbox(stage, pooled)
     assert len(await log.read(12)) == 12
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+async def test_a_waiting_call_gives_up_its_room_when_it_is_withdrawn_or_evicted(stage, pooled):
+    spec = stage.source_spec(log := await stage.log())
+    spec = (Pool.spec(spec, 1) if pooled else spec).options(mailbox=3, overflow="drop_oldest")
+    ref = await stage.system.spawn(spec)
+    for number in range(10):
+        assert ref.tell(Source.in_pairs, at_gate(number))
+        await ref.ask(Source.beside, at_once(lambda _: None))
+        if number == 2:
+            for _ in range(5):
+                with pytest.raises(AskTimeout):
+                    await ref.with_timeout(0.01).ask(Source.in_pairs, at_gate("never"))
+    for number in range(10):
+        log.open(number)
+    await ref.drain()
+    assert [entry[1] for entry in await log.read(11) if entry[0] == "began"] == [0, 1, 7, 8, 9]
+
+
 async def test_a_pool_gives_a_waiting_call_to_the_first_worker_with_room(stage):
     log = await stage.log()
     pool = await stage.system.spawn(Pool.spec(stage.source_spec(log), size=2))
@@ -215,6 +233,20 @@ async def test_or_when_its_callers_process_gets_sigkill(stage):
     caller.tell(Probe.wait, lambda _: ref.ask(Source.until_cancelled, at_gate()))
     await log.reached()
     os.kill(pid, signal.SIGKILL)
+    assert await log.read(2) == [("began", "gate"), ("cancelled", "gate")]
+
+
+async def test_or_when_the_caller_behind_its_forwarders_ends(stage):
+    ref, log = await stage.source(placement=None)
+    caller, first = [(await stage.probe(placement=None))[0] for _ in "ab"]
+    second, _ = await stage.probe()
+
+    def forward(_):
+        return second.ask(Probe.do, lambda _: ref.ask(Source.until_cancelled, at_gate()))
+
+    await do(caller, lambda _: first.ask(Probe.do, forward) and None)
+    await log.reached()
+    await caller.stop()
     assert await log.read(2) == [("began", "gate"), ("cancelled", "gate")]
 
 
@@ -295,3 +327,34 @@ async def test_a_worker_is_not_killed_for_a_request_that_only_waited_behind_a_bl
         await ref.with_timeout(0.05).ask(Source.until_cancelled, forever)
     await blocked
     assert await wait(ref, later(lambda _: "alive")) == "alive"
+
+
+@pytest.mark.only("thread", "process")
+@pytest.mark.parametrize("case", ["deferred", "concurrent", "a child blocks"])
+async def test_nor_for_the_time_that_other_code_blocks_after_a_cancellation(stage, case):
+    async def unwind_briefly(self):
+        try:
+            await self.log.gate()
+        finally:
+            await asyncio.sleep(0.05)
+
+    async def defer(self):
+        self.ctx.start_job(self.log.gate())
+        return self.ctx.defer()
+
+    ref, log = await stage.source(shutdown_timeout=0.5)
+    blocker = ref
+    if case == "a child blocks":
+        blocker = await wait(ref, lambda self: self.ctx.spawn(Probe.spec()))
+    handler = CANCELLABLE[case == "concurrent"]
+    reply = ref.ask(handler, defer if case == "deferred" else unwind_briefly)
+    await log.reached()
+    if case == "concurrent":
+        reply.close()
+    blocked = wait(blocker, later(lambda _: time.sleep(1.2)))
+    await asyncio.sleep(0.02)
+    reply.close()
+    await blocked
+    await asyncio.sleep(0.1)
+    assert await wait(ref, later(lambda _: "alive")) == "alive"
+    log.open()

@@ -11,7 +11,9 @@ import pytest
 
 from exeunt import AskTimeout, Killed, NoConnection, Supervisor
 from exeunt.events import ChildRestarted
+from exeunt.futures import Executor, TaskTimeout
 from tests.cli.test_inspect import rows, until
+from tests.futures import calls
 from tests.placement.cast import do, wait, whereabouts
 from tests.placement.machine import ended, is_running, suspended
 from tests.probe import Probe, forever, stopped
@@ -178,3 +180,20 @@ async def test_a_ray_actor_can_be_inspected_and_traced(actor_loop):
     assert (row["placement"], row["turn"]) == ("ray", "wait")
     inner, outer = otel.spans.get_finished_spans()
     assert (inner.name, inner.parent.span_id) == ("Probe.note", outer.context.span_id)
+
+
+def test_the_executor_runs_the_same_program_on_ray(ray_nodes, tmp_path, caplog):
+    board = calls.Board(tmp_path)
+    with Executor(2, placement=on_ray(num_cpus=0)) as executor:
+        assert list(executor.map(lambda n: asyncio.run(asyncio.sleep(0, n)), range(50))) == list(
+            range(50)
+        )
+        assert isinstance(executor.submit(calls.fail).exception(), ValueError)
+        late = executor.with_options(timeout=0.5).submit(calls.hang_in_c)
+        running = executor.submit(board.wait)
+        (pid,) = board.pids()
+        assert running.cancel() and isinstance(late.exception(), TaskTimeout)
+        assert [record for record in caplog.records if record.name == "exeunt"] == []
+        assert executor.submit(os._exit, 1).exception().reason == NoConnection()
+        assert executor.submit(abs, -1).result() == 1
+    assert not is_running(pid)

@@ -6,6 +6,7 @@ import gc
 import pickle
 import weakref
 from collections import deque
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -75,6 +76,25 @@ class Ticker(Actor):
         finally:
             explode()
 
+    async def reply(self, other):
+        try:
+            async for item in other.stream(Ticker.tick, 0, 2):
+                yield item
+        finally:
+            await asyncio.sleep(2)
+            self.log.append("saved")
+
+    async def poll(self):
+        while await asyncio.sleep(100, True):
+            async with self._connection():
+                yield
+
+    @asynccontextmanager
+    async def _connection(self):
+        yield
+        await asyncio.sleep(2)
+        self.log.append("disconnected")
+
     @logged
     def wrapped(self):
         yield from "ab"
@@ -127,9 +147,11 @@ async def test_once_an_exit_is_requested_its_waits_add_up_to_one_grace(system, h
 async def test_stalled_streams_do_not_get_their_actor_killed_at_a_shutdown(system):
     log = []
     top = await system.spawn(Supervisor.spec(Source.spec(log).options(name="source")))
-    streams = [system.address("source", Source).stream(Source.count) for _ in range(5)]
+    streams = [system.address("source", Source).stream(Source.count) for _ in range(50)]
+    began = now()
     await top.stop()
-    assert log == [("closed", 64)] * 5 + [("stop", Shutdown())]
+    assert log == [("closed", 64)] * 50 + [("stop", Shutdown())]
+    assert now() - began == pytest.approx(2.5)
     for stream in streams:
         items, error = await read_all(stream)
         assert len(items) == 64 and error.reason == Shutdown()
@@ -145,6 +167,20 @@ async def test_a_finally_may_await_for_up_to_the_grace(system, every):
     async with ticker.stream(Ticker.tick, every, 1000, 6) as stream:
         await anext(stream)
     assert await ticker.wait_exit() == Killed()
+
+
+async def test_cleanup_that_the_producer_has_run_ahead_into_is_not_cut_short(system):
+    ticker, other = [await system.spawn(Ticker.spec()) for _ in "ab"]
+    for stream in (
+        ticker.stream(Ticker.reply, other),
+        ticker.with_timeout(None).stream(Ticker.poll),
+    ):
+        async with stream:
+            await anext(stream)
+            await asyncio.sleep(1)
+    began = now()
+    assert await ticker.ask(Ticker.read_log) == ["saved", "disconnected"]
+    assert now() - began == pytest.approx(1, abs=0.02)  # and the next await was cancelled
 
 
 async def test_an_error_in_a_finally_is_a_panic(system, boom):
@@ -230,6 +266,20 @@ async def test_a_stream_that_is_handed_on_is_its_new_readers(system):
     assert "its reader Probe#2 has ended" in str((await read_all(lost))[1])
 
 
+async def test_nor_is_it_closed_when_its_earlier_reader_is_cancelled(system):
+    async def read_one():
+        await anext(stream)
+        await forever()
+
+    async def read_the_rest():
+        return [await asyncio.sleep(1, item) async for item in stream]
+
+    stream = (await source(system))[0].stream(Source.count, 100)
+    first, rest = await pending(read_one()), await pending(read_the_rest())
+    first.cancel()
+    assert await rest == list(range(2, 101))
+
+
 async def test_a_reader_may_ask_if_the_stream_can_end_by_itself(system):
     ticker = await system.spawn(Ticker.spec())
     async with ticker.stream(Ticker.tick, 0, 70) as stream:
@@ -241,7 +291,7 @@ async def test_a_reader_may_ask_if_the_stream_can_end_by_itself(system):
         began = now()
         with pytest.raises(Deadlock):
             await ticker.ask(Ticker.read_log)
-        assert 1 <= now() - began < 1.5
+        assert now() - began == pytest.approx(0.5)
 
 
 async def test_neither_end_keeps_the_loop(system):
@@ -287,7 +337,9 @@ class Unmeasurable:
 def test_an_items_size_is_estimated_through_its_parts():
     data = bytes(10**6)
     views = (memoryview(data), bytearray(data), deque([data]), ["x" * 1000] * 1000)
-    for item in (data, Chunk(1, data), {"a": [Chunk(1, data)]}, Boom(data), *views):
+    deep = {"choices": [{"delta": Chunk(1, {"audio": Chunk(2, data)})}]}
+    wide = dict.fromkeys(range(50)) | {"last": data}
+    for item in (data, Chunk(1, data), {"a": [Chunk(1, data)]}, Boom(data), deep, wide, *views):
         assert 10**6 <= size_of(item) < 1.1 * 10**6
     circle = []
     circle.append(circle)

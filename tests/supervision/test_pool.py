@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from exeunt import AskTimeout, Killed, Normal, Pool, Shutdown, StartError, Supervisor
-from exeunt.events import DeadLetter
+from exeunt import AskTimeout, Backoff, Killed, Normal, Pool, Shutdown, StartError, Supervisor
+from exeunt.events import ChildRestarted, DeadLetter
 from exeunt.testing import idle
 from tests.probe import Probe, block, explode, forever, now, pending, stopped
 
@@ -151,3 +151,48 @@ async def test_workers_that_die_idle_are_forgotten(system):
         await system.snapshot()[1].ref.kill()
         await idle()
     assert len(pool._target._idle) == 1
+
+
+@pytest.mark.parametrize("restart", ["permanent", "temporary"])
+async def test_a_worker_retires_after_max_tasks_and_that_is_no_restart(system, events, restart):
+    worker = Probe.spec().options(restart=restart, backoff=Backoff(9, 9))
+    pool = await system.spawn(Pool.spec(worker, size=2, max_restarts=0, max_tasks=3))
+    workers = await asyncio.gather(*(pool.ask(Probe.wait, nap(0.1)) for _ in range(30)))
+    assert [workers.count(one) for one in set(workers)] == [3] * 10 and now() == pytest.approx(1.5)
+    await idle()
+    assert {one.exit_reason for one in workers} == {Shutdown("max_tasks")}
+    assert pool.is_alive and events.of(ChildRestarted) == []
+    assert [actor.restarts for actor in system.snapshot()] == [0] * 3
+
+
+async def test_a_worker_retires_only_once_it_has_answered(system):
+    def put_off(self):
+        self.ctx.tell_after(1, (deferred := self.ctx.defer()).reply, self.ctx.ref)
+        return deferred
+
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=1, max_tasks=1))
+    assert len(set(await asyncio.gather(*(pool.ask(Probe.do, put_off) for _ in "abc")))) == 3
+    with pytest.raises(ValueError, match="max_tasks"):
+        Pool.spec(Probe.spec(), size=1, max_tasks=0)
+
+
+async def test_a_pool_that_gives_up_tells_its_waiting_callers_at_once(system, boom):
+    worker = Probe.spec().options(shutdown_timeout=60)
+    pool = await system.spawn(Pool.spec(worker, size=2, max_restarts=0))
+    pool.tell(Probe.wait, forever)
+    pool.tell(Probe.crash)
+    for _ in ("waiting", "late"):
+        error = await stopped(pool.ask(Probe.note, 1))
+        assert error.reason == Shutdown("max_restarts") and not error.may_have_run
+        assert "gave up" in str(error) and "Boom" in str(error)
+    assert now() == 0 and pool.is_alive
+
+
+async def test_a_timeout_behind_an_exit_does_not_advise_a_longer_one(system):
+    pool = await system.spawn(Pool.spec(Probe.spec(), size=1))
+    gate = await block(pool)
+    pool.stop()
+    with pytest.raises(AskTimeout, match=r"on its way out.*stop\(\)") as caught:
+        await pool.ask(Probe.note, 1)
+    assert "ask_timeout" not in str(caught.value)
+    gate.set()

@@ -17,7 +17,7 @@ Each row imports only from those below it, annotations included:
         incoming | capacity    Requests that were received | what is known of a bounded mailbox
     heartbeat | limits       Pings to a node that should be ending | the size of a message
     codec | deadline         Pickling | a time limit that excuses the host's own delays
-    script | frames          Code that is sent by value | the units on the wire
+    script | frames | buffers   Code that is sent by value | the units on the wire | large data
 
 A kill reaches a running turn in a worker in up to three stages:
 

@@ -1,6 +1,8 @@
 """Pickles values for another process.
 
-Refs travel beside the bytes, so a process that only relays a message need not unpickle it.
+Refs travel beside the bytes, so a process that only relays a message need not unpickle it. So do
+large buffers, by pickle's protocol 5. Each is copied once as it is packed, so that the sender may
+go on changing it, and the receiver gets the memory that it was read into.
 """
 
 from __future__ import annotations
@@ -11,11 +13,13 @@ import io
 import os
 import pickle
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from exeunt._placement import script
+from exeunt._placement import buffers, script
 from exeunt._placement.script import Call
 from exeunt._rules.reasons import ExitReason, Failure, Panic, Shutdown
 from exeunt._runtime import Address, Ended, Parcel, Ref, show
@@ -39,18 +43,26 @@ _variables: dict[str, ContextVar[Any]] = {}
 
 
 class Packed(Parcel):
-    """A pickled value, and the cells of the refs in it, which the bytes name by index."""
+    """A pickled value, with the cells of the refs in it and its large buffers."""
 
-    __slots__ = ("cells", "data")
+    __slots__ = ("buffers", "cells", "data", "size")
 
-    def __init__(self, data: bytes, cells: list[Cell]) -> None:
+    def __init__(self, data: Any, cells: list[Cell], large: Sequence[Any] = ()) -> None:
         self.data = data
         self.cells = cells
+        self.buffers = large
+        self.size: int = len(data) + sum(map(len, large)) if large else len(data)
+
+    def parts(self) -> tuple[Any, ...]:
+        """For a frame: the data and then the buffers, each marked if it is to go out of band."""
+        if self.size < buffers.LARGE:
+            return (self.data,)
+        return tuple(map(pickle.PickleBuffer, (self.data, *self.buffers)))
 
     def load(self, main_node: Node) -> Any:
         token = _UNPACKING.set((main_node, self.cells))
         try:
-            return pickle.loads(self.data)
+            return pickle.loads(self.data, buffers=self.buffers)
         finally:
             _UNPACKING.reset(token)
 
@@ -83,15 +95,22 @@ def is_plain(value: Any) -> bool:
 
 def pack(value: object, what: str = "A value", limit: int | None = None) -> Packed:
     cells: list[Cell] = []
+    large: list[memoryview] = []
     try:
-        data = _dump(value, cells)
+        data = _dump(value, cells, large=large)
     except Exception as error:
         raise TypeError(
             f"{what} cannot be pickled, and so cannot reach another process: {show(error)}. "
             "Send plain data, or a Ref to the actor that owns it."
         ) from error
-    check_size(len(data), what, limit)
-    return Packed(data, cells)
+    packed = Packed(data, cells, large)
+    check_size(packed.size, what, limit)
+    if large:
+        try:
+            packed.buffers = list(map(buffers.snapshot, large))
+        except MemoryError:
+            raise ValueError(f"{what} takes {packed.size:,} bytes, too many to copy") from None
+    return packed
 
 
 def check_size(size: int, what: str, limit: int | None) -> None:
@@ -106,7 +125,7 @@ def pack_message(limit: int, message: Message) -> Message:
     """Pickle a message's arguments, unless they are few and plain, or are packed already."""
     handler, args, kwargs, request = message
     if isinstance(args, Packed):
-        check_size(len(args.data), f"The arguments of {handler.name}()", limit)
+        check_size(args.size, f"The arguments of {handler.name}()", limit)
         return message
     most = _MOST_PLAIN_ARGS if limit >= _ROOMY_LIMIT else 1
     if not kwargs and not handler.carried and len(args) <= most:
@@ -179,6 +198,8 @@ class _Pickler(script.Pickler):
             return kind, (WithFallback(value.detail, show(value.detail)),)
         if kind is ContextVar:
             return _reduce_variable(value)
+        if kind.__name__ == "Connection" and kind.__module__ == "multiprocessing.connection":
+            return sys.modules[kind.__module__].reduce_connection(value)  # or only a number goes
         return super().reducer_override(value)
 
     def _reduce_error(self, error: BaseException) -> tuple[object, ...]:
@@ -190,9 +211,22 @@ class _Pickler(script.Pickler):
         return _load_or, (data, _stand_in(error))
 
 
-def _dump(value: object, cells: list[Cell], within: tuple[BaseException, ...] = ()) -> bytes:
+def _is_in_band(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    if (view := buffer.raw()).nbytes < buffers.LARGE:
+        return True
+    large.append(view)
+    return False
+
+
+def _dump(
+    value: object,
+    cells: list[Cell],
+    within: tuple[BaseException, ...] = (),
+    large: list[memoryview] | None = None,
+) -> bytes:
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer, protocol=5)
+    keep = None if large is None else partial(_is_in_band, large)
+    pickler = _Pickler(buffer, protocol=5, buffer_callback=keep)
     pickler.cells, pickler.within = cells, within
     pickler.dump(value)
     return buffer.getvalue()

@@ -126,18 +126,20 @@ class UnorderedChildren(Children):
             answer.fail(refusal(self.cell, child.id, "max_children"))
         else:
             self.children[child.id] = child
-            self._launch(child, answer)
+            self._launch(child, answer, is_restart=False)
 
-    def _launch(self, child: Child, answer: Deferred[Ref[Any]] | None) -> None:
+    def _launch(self, child: Child, answer: Deferred[Ref[Any]] | None, *, is_restart: bool) -> None:
         start = child.launch()
-        start._join(partial(self.cell.tell_self, self._launched, child, start, answer))
+        start._join(partial(self.cell.tell_self, self._launched, child, start, answer, is_restart))
 
-    def _launched(self, child: Child, start: Reply[Any], answer: Deferred[Ref[Any]] | None) -> None:
+    def _launched(
+        self, child: Child, start: Reply[Any], answer: Deferred[Ref[Any]] | None, is_restart: bool
+    ) -> None:
         outcome = start._outcome[0]
         if child in self._leaving or self.children.get(child.id) is not child:
             pass
         elif not isinstance(outcome, Failed):
-            child.started(replacing=answer is None)
+            child.started(replacing=is_restart)
             self.child_ready(child)
             self._changed(child)
         elif answer is not None:
@@ -170,7 +172,7 @@ class UnorderedChildren(Children):
         elif delay:
             self.ctx.tell_after(delay, self._back_off, child, token, 0)
         else:
-            self._launch(child, None)
+            self._launch(child, None, is_restart=True)
 
     def _remove(self, child: Child) -> None:
         child.give_up()

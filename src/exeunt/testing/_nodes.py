@@ -40,7 +40,7 @@ class _Wire:
             self.is_busy = True
             delay, main_node = self._scheduler.random.choice(_DELAYS), self._main_node
             main_node.loop.call_later(
-                delay, self._arrive, pickle.dumps(frames), context=main_node.context
+                delay, self._arrive, pickle.dumps(frames, 5), context=main_node.context
             )
 
     def _arrive(self, data: bytes) -> None:

@@ -3,6 +3,9 @@
 The first frame after a pause is written at once, and those behind it go together. A worker keeps
 its batch in memory that it shares with its host, so a crash loses nothing that it has sent.
 
+A batch is one *record*: a length and a pickle. Its large buffers go before it as they are, after a
+record of their sizes, so that neither end copies them.
+
 No failure leaves half a frame. A write that is cut short, as by a signal handler that raises,
 resumes where it stopped, and a handler that sends meanwhile only queues its frame. An end that
 fails in reading cannot know where the next frame begins, so it breaks the channel off.
@@ -19,6 +22,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from exeunt._placement.buffers import allocate
 from exeunt._placement.process.shared_memory import (
     CONTROLS,
     LENGTH,
@@ -45,13 +49,24 @@ _POLL_MILLISECONDS = 50
 
 # How many bytes of one piece of data each write has taken.
 Progress: TypeAlias = list[int]
+Piece: TypeAlias = tuple[bytes | memoryview, Progress]
 
 _length = int.from_bytes
 
 
-def _encode(frames: list[Frame]) -> bytes:
-    data = pickle.dumps(frames, 5)
-    return len(data).to_bytes(_HEADER) + data
+def _encode(frames: list[Frame]) -> list[Piece]:
+    large: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(frames, 5, buffer_callback=large.append)
+    pieces: list[Piece] = [(len(data).to_bytes(_HEADER) + data, [])]
+    if large:
+        views = [buffer.raw() for buffer in large]
+        sizes = pickle.dumps(tuple(map(len, views)))
+        pieces = [
+            (len(sizes).to_bytes(_HEADER) + sizes, []),
+            *((view, []) for view in views),
+            *pieces,
+        ]
+    return pieces
 
 
 class Stream:
@@ -72,6 +87,8 @@ class Stream:
         self._loop = channel.main_node.loop
         self._chunk = memoryview(bytearray(_CHUNK))
         self._unread = bytearray()
+        self._large: list[memoryview] = []  # the buffers of the next record
+        self._unfilled: deque[memoryview] = deque()  # what is still to come of them
         self._received = 0
         self._quiet = True  # the next frame is written at once, and not batched
         self._writing = False  # keeps a signal handler or a finalizer from nesting a write
@@ -105,17 +122,21 @@ class Stream:
     def _read(self) -> bool:
         """Read and deliver what has arrived. Returns whether there was anything."""
         try:
+            into = self._unfilled[0] if self._unfilled else self._chunk
             try:
-                count = self._socket.recv_into(self._chunk)
+                count = self._socket.recv_into(into)
             except BlockingIOError:
                 return False
             except OSError:
                 count = 0
             self._received += count
             self._quiet = True
-            self._take(self._chunk[:count])
+            if into is self._chunk:
+                self._take(into[:count])
+            else:
+                self._filled(count)
         except BaseException as error:
-            self._unread = bytearray()
+            self._unread, self._large, self._unfilled = bytearray(), [], deque()
             self._channel.break_off(error)
             if not isinstance(error, Exception):
                 raise
@@ -132,15 +153,34 @@ class Stream:
         frames: list[Frame] = []
         start = 0
         try:
-            while (end := start + _HEADER + _length(unread[start : start + _HEADER])) <= len(
-                unread
-            ):
-                frames += pickle.loads(memoryview(unread)[start + _HEADER : end])
+            while start < len(unread):
+                if self._unfilled:
+                    count = min(len(self._unfilled[0]), len(unread) - start)
+                    self._unfilled[0][:count] = unread[start : start + count]
+                    self._filled(count)
+                    start += count
+                    continue
+                end = start + _HEADER + _length(unread[start : start + _HEADER])
+                if end > len(unread):
+                    break
+                record = pickle.loads(
+                    memoryview(unread)[start + _HEADER : end], buffers=self._large
+                )
+                if type(record) is tuple:
+                    self._large = list(map(allocate, record))
+                    self._unfilled += self._large
+                else:
+                    frames += record
+                    self._large = []
                 start = end
             del unread[:start]
         finally:
             if frames:
                 self._deliver(frames)
+
+    def _filled(self, count: int) -> None:
+        if rest := self._unfilled.popleft()[count:]:
+            self._unfilled.appendleft(rest)
 
     def _deliver(self, frames: list[Frame]) -> None:
         self._channel.receive(frames)
@@ -172,7 +212,7 @@ class HostStream(Stream):
     ) -> None:
         super().__init__(sock, shared, channel, on_eof)
         self._backlog = backlog
-        self._unsent: tuple[bytes, Progress] | None = None
+        self._unsent: list[Piece] = []  # in reverse
         self._full = False
 
     def send(
@@ -196,14 +236,14 @@ class HostStream(Stream):
         try:
             self._writing = True
             while self._unsent or backlog.entries:
-                if self._unsent is None:
-                    self._unsent = _encode(backlog.take(_LARGEST_BATCH)), []
-                if not self._write(*self._unsent):
+                if not self._unsent:
+                    self._unsent = _encode(backlog.take(_LARGEST_BATCH))[::-1]
+                if not self._write(*self._unsent[-1]):
                     self._wait_for_room()
                     return
-                self._unsent = None
+                del self._unsent[-1]
         except BaseException as error:
-            if self._unsent is None:  # frames have been taken, and are lost
+            if not self._unsent:  # frames have been taken, and are lost
                 self._channel.break_off(error)
             else:
                 self._wait_for_room()
@@ -263,7 +303,7 @@ class WorkerStream(Stream):
     ) -> None:
         super().__init__(sock, shared, channel, on_eof)
         self._lock = threading.RLock()
-        self._queue: deque[tuple[bytes, Progress]] = deque()
+        self._queue: deque[Piece] = deque()
         self._batch_progress: Progress = []
         self._flush_wanted = False
         self._controls = 0  # how many frames that are not messages have been read
@@ -271,7 +311,9 @@ class WorkerStream(Stream):
         self._flusher: threading.Thread | None = None
 
     def send(self, frame: Frame, proxy: Any = None, message: Any = None) -> None:
-        self._queue.append((_encode([frame]), []))
+        if frame[0] == "item":  # which is flushed at once, so the batch would be a detour
+            self._quiet = True
+        self._queue += _encode([frame])
         self._drain()
 
     def flush(self, *, wait: bool = False) -> None:
@@ -329,7 +371,7 @@ class WorkerStream(Stream):
         if queue:
             self._drain()
 
-    def _place(self, data: bytes, progress: Progress) -> None:
+    def _place(self, data: bytes | memoryview, progress: Progress) -> None:
         """Move the head of the queue to the batch or to the socket.
 
         Python runs signal handlers only at calls and loops. Each branch ends without either, so its

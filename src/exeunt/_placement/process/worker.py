@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -43,7 +44,14 @@ class WorkerProcess(HostStream):
 
     kill_timeout = 5.0
 
-    def __init__(self, channel: Downlink) -> None:
+    def __init__(
+        self,
+        channel: Downlink,
+        env: Mapping[str, str | None] | None,
+        cwd: str | os.PathLike[str] | None,
+        memory_limit: int | None,
+    ) -> None:
+        variables = {**os.environ, **(env or {})}
         self._downlink = channel
         self._ended_by: int | None = None
         self._eof_alarm: alarms.Alarm | None = None
@@ -60,12 +68,13 @@ class WorkerProcess(HostStream):
             if (tracker := inheritance.tracker_descriptor()) is not None:
                 descriptors.append(tracker)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-            numbers = " ".join(map(str, (channel.limit, *descriptors)))
+            numbers = " ".join(map(str, (channel.limit, memory_limit or 0, *descriptors)))
             path = (_PACKAGE_HOME, *inheritance.search_path())
             self._process = Guarded(
                 [interpreter(), *flags, "-P", "-c", _BOOT, numbers, *path],
-                None,
+                {name: value for name, value in variables.items() if value is not None},
                 self._changed,
+                cwd=cwd,
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
             )
@@ -109,8 +118,17 @@ class WorkerProcess(HostStream):
             self._shared.close()
 
 
-def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None = None) -> None:
-    """The worker's entry point. After `limit`, the arguments are inherited file descriptors."""
+def main(
+    limit: int,
+    memory_limit: int,
+    frames: int,
+    reports: int,
+    memory: int,
+    tracker: int | None = None,
+) -> None:
+    """The worker's entry point. After the limits, the arguments are inherited file descriptors."""
+    if memory_limit:
+        _limit_memory(memory_limit)
     for descriptor in (frames, reports, memory):
         os.set_inheritable(descriptor, False)
     shared_memory = SharedMemory(memory)
@@ -137,6 +155,14 @@ def main(limit: int, frames: int, reports: int, memory: int, tracker: int | None
         os_signals.InWorker(shared_memory, socket.socket(fileno=reports)) as signals,
     ):
         serve(partial(Uplink, limit, connect))
+
+
+def _limit_memory(size: int) -> None:
+    """Limit the writable memory. A limit on addresses would count what is only reserved."""
+    import resource
+
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (size if hard < 0 else min(size, hard), hard))
 
 
 def _leave_to_parent(uplink: Uplink) -> None:

@@ -2,7 +2,8 @@
 
 Toward the caller, each with the request's serial number:
 
-    holds    Its call has begun as a turn of that actor
+    holds    Its call has begun as a turn of that actor; or with none, that turn is over
+    tie      It has been forwarded to a `@cancellable` handler, so its caller's end matters
     item     A stream's next item
     full     The producer has no room, until at most so many items are unread
     let_go   The request's withdrawal has been read, so the actor's own node now sees to it
@@ -22,6 +23,7 @@ from exeunt._runtime import Cause, Failed, seconds, signals
 if TYPE_CHECKING:
     from exeunt._placement.frames import Key
     from exeunt._placement.remote.channel import Channel
+    from exeunt._placement.remote.proxy import Proxy
 
 
 class CallFrames:
@@ -57,12 +59,19 @@ class CallFrames:
 
     # The caller's end.
 
-    def on_holds(self, serial: int, key: Key, is_stream: bool) -> None:
-        self.holding[serial] = key
+    def on_holds(self, serial: int, key: Key | None, is_stream: bool) -> None:
+        if key is None:
+            self.on_let_go(serial)
+        else:
+            self.holding[serial] = key
         if request := self._channel.asked.get(serial):
             request.holds(key)
         elif not is_stream:  # it was withdrawn just now
             self.expect_unwinding(serial)
+
+    def on_tie(self, serial: int) -> None:
+        if request := self._channel.asked.get(serial):
+            request.tie_to_first_caller()
 
     def on_item(self, serial: int, item: Any, body: Any) -> None:
         packed = self._channel.from_wire(body) if body else None
@@ -96,9 +105,13 @@ class CallFrames:
         """Kill the actor if a withdrawn turn keeps its worker from reading that for a grace."""
         key = self.holding.get(serial)
         if key and self._channel.leads_to_worker and (proxy := self._channel.proxies.get(key)):
+            overdue = partial(self._overdue, proxy)
+            self._unwinding[serial] = Deadline(self.main_node, proxy.grace, overdue)
+
+    def _overdue(self, proxy: Proxy) -> None:
+        if self._channel.is_alone(proxy):  # or else another actor may be the one that blocks
             text = "a @cancellable turn blocked for {} after its caller had left"
-            kill = partial(signals.send_kill, proxy, Cause(text, seconds(proxy.grace)))
-            self._unwinding[serial] = Deadline(self.main_node, proxy.grace, kill)
+            signals.send_kill(proxy, Cause(text, seconds(proxy.grace)))
 
     def close(self) -> None:
         for serial in list(self.holding):

@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Protocol
 
 from exeunt._placement import codec
 from exeunt._placement.codec import Packed
-from exeunt._placement.frames import Frame, Key
+from exeunt._placement.frames import Frame, Key, Wire
 from exeunt._placement.remote.calls import CallFrames
 from exeunt._placement.remote.incoming import IncomingRequest, IncomingStream, PackedOutcome
 from exeunt._placement.remote.proxy import Identity, Outcome, Proxy, outcome_of
@@ -128,6 +128,10 @@ class Channel:
     def expect_exit(self, proxy: Proxy, why: Cause | None) -> None:
         """Hook: a kill has been sent to that actor."""
 
+    def is_alone(self, proxy: Proxy) -> bool:
+        """Hook: whether no other actor lives beyond this channel."""
+        return False
+
     def has_died(self, proxy: Proxy) -> None:
         """Hook: the proxy has reached its death point."""
 
@@ -148,11 +152,12 @@ class Channel:
 
     # Refs, and the states of their actors.
 
-    def to_wire(self, packed: Packed) -> tuple[bytes, list[Frame]]:
-        return packed.data, [self.export_cell(cell) for cell in packed.cells]
+    def to_wire(self, packed: Packed) -> Wire:
+        return packed.size, packed.parts(), [self.export_cell(cell) for cell in packed.cells]
 
-    def from_wire(self, wire: tuple[bytes, list[Frame]]) -> Packed:
-        return Packed(wire[0], [self.import_cell(*cell_info) for cell_info in wire[1]])
+    def from_wire(self, wire: Wire) -> Packed:
+        _, (data, *large), cells = wire
+        return Packed(data, [self.import_cell(*cell_info) for cell_info in cells], large)
 
     def export_cell(self, cell: Cell) -> Frame:
         """Describe `cell` for the other end's `import_cell`, and begin to report its state."""

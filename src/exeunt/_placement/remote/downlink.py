@@ -206,6 +206,9 @@ class Downlink(Channel):
         if self._watchdog is not None and not self.closed:
             self._watchdog.expect_exit(proxy, why)
 
+    def is_alone(self, proxy: Proxy) -> bool:
+        return all(other is proxy or other.dead for other in self._actors)
+
     def has_died(self, proxy: Proxy) -> None:
         if self._watchdog is not None:
             self._watchdog.cancel_kill_deadline(proxy)

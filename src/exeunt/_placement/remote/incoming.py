@@ -34,8 +34,11 @@ class IncomingRequest(Request):
     origin: Origin
     serial: int  # the other end's
 
-    def holds(self, key: Key) -> None:
+    def holds(self, key: Key | None) -> None:
         self.origin.main_node.call(self.origin.send_news, "holds", self.serial, key, self.is_stream)
+
+    def tie_to_first_caller(self) -> None:
+        self.origin.main_node.call(self.origin.send_news, "tie", self.serial)
 
     def was_dropped(self, outcome: object) -> bool:
         """Whether it failed only because its addressee died before it began.
@@ -81,7 +84,7 @@ class IncomingStream(IncomingRequest):
                     self._fail(refusal.with_traceback(None))
                     return
                 item = PackedOutcome(packed, False)
-            self._size = len(item.packed.data)
+            self._size = item.packed.size
         self.origin.main_node.call(self.origin.send_item, self.serial, item)
 
     def appended(self, item: Any) -> int:

@@ -10,28 +10,31 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-_SAMPLES = (32, 16, 4)  # how many parts are looked at, at each depth
+_MOST_OBJECTS = 300  # that are looked at, nearest first
+_MOST_PARTS = 100  # of one container. They stand for the rest
 _NEGLIGIBLE = frozenset({type(None), bool, int, float, type, FunctionType, ModuleType})
 _CONTAINERS = (list, tuple, set, frozenset, deque)
 
 
-def size_of(value: Any, depth: int = 0) -> int:
-    """Bytes, roughly. The first few parts of a container stand for the rest."""
-    kind = type(value)
-    if kind is str or kind is bytes:
-        return len(value)
-    if kind in _NEGLIGIBLE:
-        return 0
-    try:
-        if kind is not dict and hasattr(kind, "nbytes"):  # arrays, which may be views
-            return int(value.nbytes)
-        size = sys.getsizeof(value)
-        if depth < len(_SAMPLES) and (parts := _parts_of(value)):
-            sample = [size_of(part, depth + 1) for part in islice(parts, _SAMPLES[depth])]
-            size += sum(sample) * len(parts) // len(sample)
-    except Exception:  # its own code has raised, or another thread is changing it
-        return 0
-    return size
+def size_of(value: object) -> int:
+    """Bytes, roughly."""
+    total, seen = 0.0, set()
+    found: list[tuple[Any, float]] = [(value, 1)]  # each with how many it stands for
+    for part, weight in islice(found, _MOST_OBJECTS):
+        kind = type(part)
+        if kind is str or kind is bytes:
+            total += weight * len(part)
+        elif kind not in _NEGLIGIBLE and id(part) not in seen:
+            seen.add(id(part))
+            try:
+                is_array = kind is not dict and hasattr(kind, "nbytes")  # which may be a view
+                total += weight * (int(part.nbytes) if is_array else sys.getsizeof(part))
+                if not is_array and len(found) < _MOST_OBJECTS and (parts := _parts_of(part)):
+                    weight *= max(1, len(parts) / _MOST_PARTS)
+                    found += [(one, weight) for one in islice(parts, _MOST_PARTS)]
+            except Exception:  # its own code has raised, or another thread is changing it
+                continue
+    return int(total)
 
 
 def _parts_of(value: object) -> Collection[object]:
@@ -39,4 +42,6 @@ def _parts_of(value: object) -> Collection[object]:
         return value.values()
     if isinstance(value, _CONTAINERS):
         return value
+    if type(value).__module__.startswith("exeunt._runtime"):  # a ref leads to the whole system
+        return ()
     return [part for part in gc.get_referents(value) if not isinstance(part, type)]

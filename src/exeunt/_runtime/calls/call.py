@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from exeunt._runtime.base import alarms
 from exeunt._runtime.base.causes import Cause
+from exeunt._runtime.base.finally_blocks import is_cleaning_up
 from exeunt._runtime.base.interrupts import Interrupted, calls_actor_code
-from exeunt._runtime.base.text import seconds
+from exeunt._runtime.base.text import coroutine_frames, seconds
 from exeunt._runtime.calls.producer import Producer
 from exeunt._runtime.kernel import Later
 from exeunt._runtime.lifecycle import signals
@@ -21,6 +22,9 @@ from exeunt._runtime.messaging.reply import Observer
 if TYPE_CHECKING:
     from exeunt._runtime.lifecycle.cell import Cell
     from exeunt._runtime.messaging.handlers import Message, Mode
+
+_FIFTHS = 5
+_LOOK_EVERY = 0.01
 
 
 class Call(Later, Observer):
@@ -34,6 +38,7 @@ class Call(Later, Observer):
 
     __slots__ = (
         "_alarm",
+        "_fifths",
         "_function",
         "cell",
         "is_cancelled",
@@ -72,12 +77,29 @@ class Call(Later, Observer):
         if self.task is None or self.is_cancelled or cell.life.force:
             return
         self.is_cancelled = True
-        why = self._too_slow()
-        self._alarm = cell.node.deadlines.after(cell.grace, partial(signals.kill, cell, why))
-        if self.is_turn and cell.node.leases is not None:
-            cell.node.leases.begin_turn(cell, cell.grace, why)
-        if not self.is_unwinding:
+        self._count_down(_FIFTHS)
+        if self.is_turn and cell.node.leases is not None and _is_alone(cell):
+            cell.node.leases.begin_turn(cell, cell.grace, self._too_slow())
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        """Cancel its task, but not in cleanup that a generator has run ahead into."""
+        if self.task is None or self.is_unwinding or self.cell.life.force:
+            return
+        frames = coroutine_frames(self.producer and self.producer.generator)
+        if self._fifths > 1 and any(map(is_cleaning_up, frames)):
+            self.cell.node.alarms.after(_LOOK_EVERY, self._interrupt)
+        else:
             self.task.cancel()
+
+    def _count_down(self, fifths: int) -> None:
+        """In steps, so that however long other code keeps the loop, that uses up only one."""
+        cell, self._fifths = self.cell, fifths
+        if fifths:
+            step = partial(self._count_down, fifths - 1)
+            self._alarm = cell.node.deadlines.after(cell.grace / _FIFTHS, step)
+        else:
+            signals.kill(cell, self._too_slow())
 
     @calls_actor_code
     async def as_turn(self) -> object:
@@ -100,7 +122,11 @@ class Call(Later, Observer):
                     cell.node.leases.end_turn(cell)
             ledger.in_turn = None
             self._close()
-        return self if self.is_cancelled and self.mode.streams else result
+        if self.is_cancelled and self.mode.streams:
+            result = self
+        if request is not None and isinstance(result, Later):
+            request.holds(None)
+        return result
 
     def _follow_caller(self) -> bool:
         """Listen for the caller's leaving. Returns whether the call is still wanted."""
@@ -141,3 +167,11 @@ class Call(Later, Observer):
 async def _resolved(result: Any) -> object:
     """A wrapper or a timer's tick may return another kind of awaitable, or a plain value."""
     return await result if inspect.isawaitable(result) else result
+
+
+def _is_alone(cell: Cell) -> bool:
+    """If it shares its node, a lease could not tell whose code blocks that."""
+    parent = cell.parent
+    return not cell.children and (
+        parent is None or parent.is_remote or parent.node is not cell.node
+    )

@@ -101,7 +101,7 @@ class ConcurrentCall(Call):
             cleanup = self.cell.need_cleanup()
             cleanup.running.add(self)
             cleanup.awaited.add(self)
-            now, self.is_cancelled = not (self.is_cancelled or self.is_unwinding), True
+            now, self.is_cancelled = not self.is_unwinding and not self.task.cancelling(), True
             self._canceller = Canceller(self.cell, self.task, self._overdue, cancel_now=now)
 
     @types.coroutine

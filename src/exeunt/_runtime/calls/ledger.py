@@ -154,7 +154,16 @@ class Ledger:
 
     def _count_waiting(self) -> None:
         if isinstance(mailbox := self._cell.mailbox, BoundedMailbox):
-            mailbox.set_aside(self.waiting_count())
+            mailbox.set_aside(self.waiting_count(), self._evict)
+
+    def _evict(self) -> bool:
+        for line in self._lines.values():
+            for call in line.waiting:
+                if call.message[3] is None and call.message[0].is_ordinary:
+                    self._cell.discard(call.message, "full")
+                    self.withdraw(call)
+                    return True
+        return False
 
     # The actor's exit. `lifecycle.cleanup.Calls` says when each is called.
 

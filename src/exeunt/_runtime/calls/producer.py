@@ -154,15 +154,15 @@ class Producer:
                 pass
 
     def limit_waiting(self) -> None:
-        """After a request to exit, its waits may add up to a grace, or half the time to a kill."""
+        """After a request to exit, its waits may add up to a grace, but must leave time to stop."""
         cell = self._call.cell
-        kill_at = cell.need_cleanup().exit_by
-        if kill_at is None or self.room is None or not self._call.is_turn:
+        until = cell.need_cleanup().readers_until
+        if until is None or self.room is None or not self._call.is_turn:
             return
         clock = cell.node.deadlines
         self._stop_clock()
         self._since = now = clock.now()
-        self._allowance = min(self._allowance, cell.grace, (kill_at - now) / 2)
+        self._allowance = min(self._allowance, cell.grace, until - now)
         self._alarm = clock.after(self._allowance, self._call.cancel)
 
     @calls_actor_code

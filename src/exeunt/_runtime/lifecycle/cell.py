@@ -224,8 +224,8 @@ class Cell(BaseCell):
 
     def expect_exit(self, timeout: float = inf) -> None:
         """An exit has been requested, perhaps with a kill to follow. No stream may hold it up."""
-        cleanup, kill_at = self.need_cleanup(), self.node.deadlines.now() + timeout
-        cleanup.exit_by = kill_at if cleanup.exit_by is None else min(kill_at, cleanup.exit_by)
+        cleanup, until = self.need_cleanup(), self.node.deadlines.now() + timeout / 2
+        cleanup.readers_until = min(until, cleanup.readers_until or inf)
         if cleanup.calls is not None:
             cleanup.calls.exit_requested()
 

@@ -30,7 +30,7 @@ class Calls(Protocol):
     """An actor's streams, and its `@concurrent` and `@cancellable` calls: see `calls.ledger`."""
 
     def exit_requested(self) -> None:
-        """`Cleanup.exit_by` has been set, or the exit has begun."""
+        """`Cleanup.readers_until` has been set, or the exit has begun."""
 
     def drop_waiting(self) -> None:
         """It has been stopped, so no call that waits under a limit is to start."""
@@ -69,8 +69,8 @@ class Cleanup:
         "at_exit",
         "awaited",
         "calls",
-        "exit_by",
         "overdue",
+        "readers_until",
         "releases",
         "running",
         "stuck_children",
@@ -87,8 +87,8 @@ class Cleanup:
         self.overdue: dict[object, str] = {}  # those that are stuck, described
         self.stuck_children: set[Cell] = set()
         self.calls: Calls | None = None
-        # Set, if it may have streams, once an exit is requested: when it will be killed, or `inf`.
-        self.exit_by: float | None = None
+        # If it may have streams, and an exit is requested: half-way to its kill, or else `inf`.
+        self.readers_until: float | None = None
 
     def cancel_work(self) -> None:
         at_exit, self.at_exit = self.at_exit, {}

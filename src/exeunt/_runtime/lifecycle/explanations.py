@@ -56,7 +56,8 @@ def log_exit(cell: Cell) -> None:
         return
     if log.isEnabledFor(logging.ERROR):
         trace = f"\n{printable(cell.raised.traceback)}" if cell.raised else ""
-        log.error("%s%s%s", str(cause_chain(cell)), trace, _remedy(cell.raised))
+        extra = {"exeunt_ref": cell.ref}
+        log.error("%s%s%s", str(cause_chain(cell)), trace, _remedy(cell.raised), extra=extra)
 
 
 def _remedy(panic: Panic | None) -> str:

@@ -62,7 +62,16 @@ class BoundedMailbox(Limit):
     its sender neither waits for room nor overtakes it (S7).
     """
 
-    __slots__ = ("_admitted", "_aside", "_discard", "_line", "_tells", "_ticket", "_waiting")
+    __slots__ = (
+        "_admitted",
+        "_aside",
+        "_discard",
+        "_evict_aside",
+        "_line",
+        "_tells",
+        "_ticket",
+        "_waiting",
+    )
 
     def __init__(
         self, capacity: float, overflow: Overflow, discard: Callable[[Message, Why], object]
@@ -70,6 +79,7 @@ class BoundedMailbox(Limit):
         super().__init__(capacity, overflow)
         self._discard = discard
         self._ticket = self._aside = 0
+        self._evict_aside: Callable[[], bool] = bool
         self._line: OrderedDict[int, Message] = OrderedDict()
         self._admitted: set[int] = set()
         self._tells: OrderedDict[int, None] = OrderedDict()  # the admitted that no one waits on
@@ -95,7 +105,9 @@ class BoundedMailbox(Limit):
         request = message[3]
         full = self.is_full()
         if full and request is None:
-            if self._evicts and self._tells:
+            if self._evicts and self._aside and self._evict_aside():
+                pass
+            elif self._evicts and self._tells:
                 self._discard(self._take(next(iter(self._tells))), "full")
             elif self._evicts or not promised:
                 self._discard(message, "full")
@@ -123,9 +135,12 @@ class BoundedMailbox(Limit):
     def taken(self) -> int:
         return len(self._admitted) + self._aside
 
-    def set_aside(self, count: int) -> None:
-        """So many messages have left it, but keep their room while they wait under a limit."""
-        self._aside = count
+    def set_aside(self, count: int, evict: Callable[[], bool]) -> None:
+        """So many messages have left it, but keep their room while they wait under a limit.
+
+        `evict` drops the oldest tell among them, and returns whether there was one.
+        """
+        self._aside, self._evict_aside = count, evict
         self._let_in()
 
     def clear(self) -> None:

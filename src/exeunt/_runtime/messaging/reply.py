@@ -41,6 +41,20 @@ class Observer:
         raise NotImplementedError
 
 
+class Forwarding:
+    """Passes an answer on to `request`, through the inbox so that a long chain does not recurse."""
+
+    __slots__ = ("_node", "_reply", "request")
+
+    def __init__(self, reply: BaseReply, node: MessageNode, request: Any) -> None:
+        self._reply = reply
+        self._node = node
+        self.request = request
+
+    def __call__(self) -> None:
+        self._node.post(self.request._finish, self._reply._outcome[0])
+
+
 class Reply(BaseReply, Coroutine[Any, Any, R_co]):
     """The answer to something that has already begun.
 
@@ -143,10 +157,8 @@ class Reply(BaseReply, Coroutine[Any, Any, R_co]):
         return POLL_EVERY
 
     def _accept(self, cell: Any, request: Any) -> None:
-        """Forward the answer, through the inbox so that a long chain does not recurse."""
-        node = cell.node
-        waiter = partial(node.post, lambda: request._finish(self._outcome[0]))
-        request.withdraw = partial(node.post, self._leave, waiter)
+        waiter = Forwarding(self, cell.node, request)
+        request.withdraw = partial(cell.node.post, self._leave, waiter)
         self._join(waiter)
         if request._outcome:
             request._withdrawn()

@@ -15,7 +15,7 @@ from exeunt._runtime.base.errors import AskTimeout, Deadlock
 from exeunt._runtime.base.interrupts import calls_actor_code
 from exeunt._runtime.base.text import seconds, show
 from exeunt._runtime.kernel import DEFERRED, QUEUED, BaseCell, BaseRequest, Failed, Handler, Later
-from exeunt._runtime.messaging.reply import MOMENT, Observer, Reply
+from exeunt._runtime.messaging.reply import MOMENT, Forwarding, Observer, Reply
 
 if TYPE_CHECKING:
     from exeunt._runtime.messaging.delivery import Target
@@ -46,12 +46,15 @@ class Request(BaseRequest, Reply[Any]):
     def time_out(self, what: str, timeout: float | None) -> None:
         cell: Any = self.target.resolve()
         if self.stage == DEFERRED and not (cell and cell.running_calls()[self.name]):
-            doing = f"has put off its reply, and {self.target.activity()}"
+            done = "closed that stream for its exit" if self.is_stream else "put off its reply"
+            doing = f"has {done}, and {self.target.activity()}"
         else:
             doing = self.target.activity()
+        remedy = f"Set {self.target.class_name}.ask_timeout or use ref.with_timeout()."
+        if self.stage == QUEUED and cell is not None and cell.cause is not None:
+            remedy = f"It is on its way out, and will take no more messages: {cell.cause}"
         error = AskTimeout(
-            f"{self.target} did not {what} in {seconds(timeout or 0)}; it {doing}. "
-            f"Set {self.target.class_name}.ask_timeout or use ref.with_timeout().",
+            f"{self.target} did not {what} in {seconds(timeout or 0)}; it {doing}. {remedy}",
             may_have_run=self.stage != QUEUED,
         )
         if self._fail(error):
@@ -63,9 +66,21 @@ class Request(BaseRequest, Reply[Any]):
         """Give it up when the actor that sent it ends. Safe on any thread."""
         if self.caller is not None:
             _Tie(self, self.caller)
+        for waiter in list(self._waiters):
+            if type(waiter) is Forwarding:
+                waiter.request.tie_to_first_caller()
 
-    def holds(self, key: tuple[str, int]) -> None:
-        """Its call has begun as a turn of the actor with that key, which a channel passes on."""
+    def _accept(self, cell: Any, request: Any) -> None:
+        super()._accept(cell, request)
+        if any(type(waiter) is _Tie for waiter in list(self._waiters)):
+            request.tie_to_first_caller()
+
+    def holds(self, key: tuple[str, int] | None) -> None:
+        """Its call holds the turn of the actor with that key, or no longer does."""
+
+    def tie_to_first_caller(self) -> None:
+        """It has been forwarded to a call that is tied, so its own caller's end counts too."""
+        self.tie_to_caller()
 
     def _caller_ended(self, caller: BaseCell) -> None:
         self._leave(None)  # unless someone else waits for it, as when it has been forwarded

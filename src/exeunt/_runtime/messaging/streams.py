@@ -31,8 +31,7 @@ T_co = TypeVar("T_co", covariant=True)
 WINDOW = 64  # items that have been yielded and not yet read
 
 _EVERY_READ = 2 * WINDOW
-_LOOK_EVERY = 0.01
-_PATIENCE = 1.0  # for a stream that is still producing, and so may yet free its actor
+_PATIENCE = 0.5  # seconds in which a stream that holds up its reader may yet end, or get another
 
 
 class StreamRequest(Request):
@@ -114,6 +113,10 @@ class StreamRequest(Request):
 
     # The reader's side.
 
+    def expect_reader(self) -> None:
+        """The next read may be another task's."""
+        self._notes_reads, self.low = True, _EVERY_READ
+
     def note_reader(self, task: asyncio.Task[Any] | None) -> None:
         reader, readers = task or get_ident(), self._node.readers
         if reader == self.reader or self._outcome:
@@ -160,19 +163,15 @@ class StreamRequest(Request):
         self.end(Failed(ActorStopped(message, reason=caller.life.reason, may_have_run=True)))
 
     def watch_for_deadlock(self, request: Request, waiter: Request) -> None:
-        """Its reader has begun to wait for `request`. Fail `waiter` if this stream holds that up.
-
-        It looks a moment later, since the stream may be about to end or to get another reader.
-        """
+        """Its reader is waiting for `request`. Fail `waiter` if this stream holds that up."""
         node, reader = waiter._node, self.reader
         patience = _PATIENCE if waiter.timeout is None else min(_PATIENCE, waiter.timeout / 2)
 
-        def look(waited: float) -> None:
+        def look() -> None:
             if waiter._outcome or self._outcome or self.reader != reader:
                 return
             cell: Any = request._source()
-            is_hopeless = bool(self._drained) or waited >= patience
-            if is_hopeless and cell is not None and cell.holds_up(self, request):
+            if cell is not None and cell.holds_up(self, request):
                 waiter._deadlocked(
                     Deadlock(
                         f"{request._subject()} waits for the stream {self._subject()}, which holds "
@@ -181,12 +180,11 @@ class StreamRequest(Request):
                     )
                 )
             else:
-                delay = max(_LOOK_EVERY, waited / 4)
-                node.alarms.after(delay, partial(look, waited + delay))
+                node.alarms.after(_PATIENCE, look)
 
         self._let_go_on()  # with whatever room there is, it may get to its end
-        self._notes_reads, self.low = True, _EVERY_READ
-        node.call(node.alarms.after, _LOOK_EVERY, partial(look, _LOOK_EVERY))
+        self.expect_reader()
+        node.call(node.alarms.after, patience, look)
 
 
 class _Ending(Observer):
@@ -258,6 +256,7 @@ class ReplyStream(Generic[T_co]):
         self._is_waiting = False
 
     def __aiter__(self) -> Self:
+        self._request.expect_reader()
         return self
 
     async def __anext__(self) -> T_co:
@@ -287,6 +286,7 @@ class ReplyStream(Generic[T_co]):
         return self._take(StopAsyncIteration)
 
     def __iter__(self) -> Self:
+        self._request.expect_reader()
         return self
 
     def __next__(self) -> T_co:
