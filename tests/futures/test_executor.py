@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 
@@ -229,14 +230,75 @@ def test_a_short_call_does_not_wait_behind_a_long_one_in_its_batch(board):
     assert sorted(runs(board)) == list(range(400))
 
 
+async def test_a_host_that_is_held_up_past_a_deadline_still_takes_the_result(actor_system, board):
+    async with Executor(1, timeout=2, system=actor_system) as executor:
+        future = executor.submit(board.wait)
+        await asyncio.to_thread(board.pids)
+        await asyncio.sleep(1.52)
+        board.write("gate")
+        time.sleep(0.6)
+    assert future.result() == board.pids()[0]
+    await asyncio.get_running_loop().shutdown_default_executor()
+    executor.shutdown()
+
+
 def test_a_slow_callback_delays_no_deadline(board):
     with Executor(2, timeout=0.5) as executor:
         first = executor.submit(board.wait)
         first.add_done_callback(lambda _: board.write("calling") or board.read("release"))
         board.write("gate")
         board.read("calling")
-        assert isinstance(executor.submit(hang_in_c).exception(), TaskTimeout)
+        (late := executor.submit(hang_in_c)).add_done_callback(id)
+        assert isinstance(late.exception(), TaskTimeout)
         board.write("release")
+
+
+class Frozen(Exception):
+    def __setattr__(self, name, value):
+        raise AttributeError(name)
+
+
+def frozen_error():
+    raise Frozen
+
+
+class Exits:
+    def __reduce__(self):
+        sys.exit()
+
+
+def test_pickling_a_large_call_delays_no_other(board):
+    class Slow:
+        def __reduce__(self):
+            board.write("pickling", threading.current_thread().name)
+            board.read("gate")
+            return int, ()
+
+    with Executor(3, timeout=0.3) as executor:
+        large = (bytes(10**6), Slow())
+        slow = executor.with_options(timeout=None).submit(lambda: len(large))
+        board.read("pickling")
+        assert isinstance(executor.submit(hang_in_c).exception(), TaskTimeout)
+        board.write("gate")
+        assert slow.result() == 2
+
+
+def test_errors_name_the_call_itself():
+    with Executor(1, placement=OnProcess(memory_limit=200 * 2**20)) as executor:
+        with pytest.raises(TaskTimeout, match=r"^sleep\(\)"):
+            next(executor.with_options(timeout=0.1).map(time.sleep, [9, 9], chunksize=2))
+        with pytest.raises(TypeError, match=r"^The result of call\(\) cannot be pickled"):
+            executor.submit(calls.call, lambda: threading.Lock()).result()
+        with pytest.raises(MemoryError):
+            executor.submit(bytes, 120 * 2**20).result()
+
+
+def test_a_signal_handler_may_shut_it_down_in_the_middle_of_a_submit():
+    executor = Executor(1)
+    executor.submit(abs, 1).result()
+    with executor._engine._lock:  # as when the handler has landed there
+        executor.kill_workers()
+        executor.shutdown()
 
 
 def unpicklable_error():
@@ -256,6 +318,8 @@ def test_a_call_that_cannot_travel_or_whose_outcome_cannot_fails_alone():
             ((calls.call, threading.Lock), TypeError),
             ((calls.call, Loads, fail), ValueError),
             ((calls.call, unpicklable_error), KeyError),
+            ((calls.call, frozen_error), Frozen),
+            ((echo, Exits()), SystemExit),
         ]:
             good = (bad[0], int)
             submitted = [executor.submit(*(bad if n == 100 else good)) for n in range(200)]
@@ -336,6 +400,8 @@ WAYS = {
     "in the block": "with Executor(2) as e: [e.submit(hang) for _ in range(9)][0].result()",
     "at its end": "with Executor(2) as e: [e.submit(hang) for _ in range(9)]",
     "with no block": "e = Executor(2); [e.submit(hang) for _ in range(9)]; time.sleep(1000)",
+    "in a finally": "e = Executor(2)\ntry: [e.submit(hang) for _ in range(9)][0].result()\n"
+    "finally: e.shutdown(cancel_futures=True)",
     "in async code": "asyncio.run(main())",
 }
 
@@ -355,6 +421,22 @@ def test_one_that_is_never_shut_down_does_not_hang_the_exit(tmp_path):
         out, errors = process.communicate()
     assert process.returncode == 0 and not any(is_running(int(pid)) for pid in out.split())
     assert errors.startswith("An executor was never shut down") and errors.count("\n") == 1
+
+
+def test_its_calls_end_before_exit_handlers_and_in_a_multiprocessing_child(tmp_path):
+    text = """
+import atexit, multiprocessing
+from exeunt.futures import Executor
+def main(word):
+    Executor(1).submit(print, word)
+    atexit.register(print, "exit handler")
+child = multiprocessing.get_context("fork").Process(target=main, args=("in the child",))
+child.start(), child.join()
+print("joined", flush=True)
+main("in the parent")
+"""
+    lines = output(tmp_path, text)
+    assert [lines[0], *lines[-3:]] == ["in the child", "joined", "in the parent", "exit handler"]
 
 
 def test_a_fork_leaves_it_to_the_parent(tmp_path):

@@ -283,11 +283,11 @@ def _assemble(make: Any, arguments: Any, own_args: Any, state: Any, cause: Any) 
     except Exception:  # its `__init__` takes other arguments than it has passed on
         error = make.__new__(make, *arguments)
     if own_args is not None:
-        error.args = arguments if own_args is True else own_args
+        object.__setattr__(error, "args", arguments if own_args is True else own_args)
     if state is not None:
         error.__setstate__(state)
     if cause is not None:
-        error.__cause__ = cause
+        object.__setattr__(error, "__cause__", cause)  # its class may be frozen
     return error
 
 

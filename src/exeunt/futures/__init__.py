@@ -8,6 +8,7 @@
 #     _dispatcher   The actor that starts and replaces workers, and shares out the queue
 #     _slot         One worker as the dispatcher sees it: batches, deadlines and kills
 #     _worker       The actor in each worker process
+#     _pickles      How small calls and results travel
 
 from exeunt.futures._errors import TaskTimeout, WorkerLost
 from exeunt.futures._executor import Executor

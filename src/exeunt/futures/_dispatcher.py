@@ -15,8 +15,9 @@ from typing import Any
 from exeunt import Actor, ActorStopped, ActorStuck, Exit, OnProcess, Ref, StartError
 from exeunt.futures._errors import broken, unwrap
 from exeunt.futures._future import CallFuture
+from exeunt.futures._pickles import Job, TooLarge, small_job
 from exeunt.futures._slot import Slot
-from exeunt.futures._worker import EXPECTED_KILLS, SCALARS, Job, TooLarge, Worker, small_pickle
+from exeunt.futures._worker import EXPECTED_KILLS, Worker
 
 _KILL_GRACE = 0.01  # from a kill to SIGKILL
 _BATCH_SECONDS = 0.004  # of work, by the time that the same function has just taken
@@ -222,7 +223,7 @@ class Dispatcher(Actor):
             if isinstance(error, ActorStopped) and not slot.ref.is_alive:
                 self._failed_to_start(error)
             else:
-                cause = unwrap(error)
+                cause = unwrap(error, "initializer")
                 self._break(f"Its initializer failed with {cause!r}{cause.__cause__ or ''}", cause)
             return False
         self._warming.discard(slot)
@@ -293,7 +294,7 @@ class Dispatcher(Actor):
                 break
             self._kind = _kind_of(call[0])
             try:
-                job = future._job = future._job or _small_job(*call)
+                job = future._job = future._job or small_job(*call)
                 is_large = False
             except TooLarge:
                 job, is_large = None, True
@@ -342,14 +343,3 @@ class Dispatcher(Actor):
 def _kind_of(function: object) -> object:
     """What stands for a function in `_pace`, without keeping its data alive."""
     return id(function.__code__ if type(function) is FunctionType else function)
-
-
-def _small_job(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job | None:
-    """A job that shares nothing with the others of its batch, if a plain pickle will do."""
-    is_small = type(function) is FunctionType and not kwargs and SCALARS.issuperset(map(type, args))
-    if (data := small_pickle((function, args, kwargs), is_small=is_small)) is not None:
-        return None, data
-    is_stateless = type(function) is FunctionType and function.__closure__ is None
-    if is_stateless and (data := small_pickle((args, kwargs))) is not None:
-        return function, data
-    return None

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -39,12 +39,12 @@ class Engine:
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._system = system
-        self._lock = threading.RLock()  # orders a submission with the closing, and with the end
+        self._lock = threading.RLock()  # orders a submission with the closing
         self._thread: threading.Thread | None = None
         self._pid = 0
         self._spawning: Reply[Ref[Dispatcher]] | None = None
         self._actions: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._is_shut_down = False
+        self._is_shut_down = self._is_acting = self._is_over = False
         plan.on_end = partial(self._actions.put, None)
 
     def submit(self, future: CallFuture) -> None:
@@ -61,7 +61,9 @@ class Engine:
             if self._thread is None:
                 self._start()
             plan.queue.append(future)
-        if plan.wants_waking:
+        if self._is_over:  # just now
+            self._end_queue()
+        elif plan.wants_waking:
             plan.wants_waking = False
             self.wake()
 
@@ -118,6 +120,9 @@ class Engine:
     def run_callbacks(self, action: Callable[[], object]) -> None:
         self._actions.put(action)
 
+    def is_running_callbacks(self) -> bool:
+        return self._is_acting or not self._actions.empty()
+
     def check_may_block(self) -> None:
         """Refuse to block the loop of a system that was given, since the dispatcher runs there."""
         loop = asyncio._get_running_loop()
@@ -161,13 +166,16 @@ class Engine:
         try:
             with ExitStack() as stack:
                 system = self._system or stack.enter_context(System())
+                _OPEN.add(self)
+                _watch_for_exit()
                 atexit.register(self._at_exit)  # after the system's own, so as to run before it
                 self._spawning = system.spawn(Dispatcher.spec(plan))
                 begun.set()
                 dispatcher = self._spawning.result()
                 while (action := self._actions.get()) is not None:
+                    self._is_acting = True
                     _run(action)
-                    del action
+                    self._is_acting, action = False, None
                 with suppress(ActorStuck):
                     dispatcher.wait_settled().result()
                 why = f"Its system has stopped it: {dispatcher.explain()}"
@@ -177,22 +185,26 @@ class Engine:
         finally:
             begun.set()
             _run(self._end_futures)
+            _OPEN.discard(self)
             atexit.unregister(self._at_exit)
             self.ended.set_result(None)
 
-    def _end_futures(self) -> None:
+    def _end_queue(self) -> None:
         plan = self.plan
-        with self._lock:
-            left = [*plan.stranded, *plan.queue]
-            plan.stranded.clear()
-            plan.queue.clear()
+        with suppress(IndexError):
+            while plan.failure is not None:
+                future = plan.queue.popleft()
+                if plan.cancels_queue:
+                    _run(future._withdraw)
+                _run(partial(future._end_here, None, plan.failure()))
+
+    def _end_futures(self) -> None:
+        plan, self._is_over = self.plan, True
         while not self._actions.empty():
             _run(self._actions.get() or tuple)
-        for future in left:
-            assert plan.failure is not None
-            if plan.cancels_queue:
-                _run(future._withdraw)
-            _run(partial(future._end_here, None, plan.failure()))
+        plan.queue += plan.stranded
+        plan.stranded.clear()
+        self._end_queue()
         for stopped in plan.when_gone:
             stopped()
         EXPECTED_KILLS.refs.difference_update(plan.killed)
@@ -216,6 +228,25 @@ class Engine:
                 self.kill("as the program exited")
                 self.wait(EXIT_PATIENCE)
                 return
+
+
+_OPEN: set[Engine] = set()
+
+
+@cache
+def _watch_for_exit() -> None:
+    """The standard pool's hook. It runs before `atexit`'s, and in a `multiprocessing` child."""
+    with suppress(RuntimeError):  # the program is exiting already
+        threading._register_atexit(_main_thread_ended)  # type: ignore[attr-defined]
+
+
+def _main_thread_ended() -> None:
+    """While other threads keep the program alive, they may go on using an open executor."""
+    main = threading.main_thread()
+    is_last = all(thread.daemon or thread is main for thread in threading.enumerate())
+    for engine in list(_OPEN):
+        if is_last or engine._is_shut_down:
+            engine._at_exit()
 
 
 def _run(action: Callable[[], Any]) -> None:

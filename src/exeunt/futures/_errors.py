@@ -7,8 +7,6 @@ from functools import cache, partial
 
 from exeunt import ExitReason
 
-_INHERITED = ("through inheritance", "by inheritance")
-
 
 class TaskTimeout(TimeoutError):
     """The call outlasted its `timeout`. It and its descendants are gone."""
@@ -33,16 +31,26 @@ class CallRaised(Exception):
     """Carries whatever a call has raised, and its traceback's text, out of the worker."""
 
 
-def unwrap(error: BaseException) -> BaseException:
-    """The error that a future is to have, given that of the request."""
+def unwrap(error: BaseException, name: str) -> BaseException:
+    """The error that the call of `name` is to end with, given that of its request."""
+    cause, text = (
+        error.__cause__,
+        str(error.args[0]) if type(error) is TypeError and error.args else "",
+    )
     if isinstance(error, CallRaised):
-        error, text = error.args
-        error.__cause__ = RemoteTraceback(f"\n{text}")
-    elif any(words in str(error.__cause__) for words in _INHERITED):
-        return TypeError(
-            f"A worker cannot inherit multiprocessing's queues and locks ({error.__cause__}). "
-            "Get them from a multiprocessing.Manager() instead."
+        error, trace = error.args
+        object.__setattr__(error, "__cause__", RemoteTraceback(f"\n{trace}"))  # it may be frozen
+    elif isinstance(cause, MemoryError):
+        return cause
+    elif "cannot be pickled" in text:
+        what = (
+            f"{name}() or its arguments"
+            if text.startswith("The arguments")
+            else f"The result of {name}()"
         )
+        remedy = " Use a multiprocessing.Manager()'s." if "inheritance" in str(cause) else ""
+        error = TypeError(f"{what} cannot be pickled: {cause!r}.{remedy}")
+        error.__cause__ = cause
     return error
 
 

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar
 from exeunt import OnProcess, System
 from exeunt.futures._dispatcher import Plan
 from exeunt.futures._engine import Engine
+from exeunt.futures._errors import RemoteTraceback
 from exeunt.futures._future import CallFuture
 from exeunt.futures._worker import run_chunk
 
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 _SAME: Any = ...
 _ANY_SIZE = 2**40
+_LONGEST_CHAIN = 20
 
 
 class Executor(concurrent.futures.Executor):
@@ -150,8 +152,10 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls, and end the workers once the rest are done.
 
-        `cancel_futures` cancels those that have not begun. A Ctrl-C during the wait kills the rest.
+        `cancel_futures` cancels those that have not begun. During a Ctrl-C, the rest are killed.
         """
+        if _is_interrupt(sys.exception()):
+            self._engine.kill("by a Ctrl-C")
         self._engine.shut_down(cancel_futures=cancel_futures)
         if wait:
             self._engine.wait()
@@ -165,7 +169,7 @@ class Executor(concurrent.futures.Executor):
         self._engine.kill("by terminate_workers()")
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> Literal[False]:
-        if isinstance(error, KeyboardInterrupt):
+        if _is_interrupt(error):
             self._engine.kill("by a Ctrl-C")
         self.shutdown()
         return False
@@ -177,7 +181,7 @@ class Executor(concurrent.futures.Executor):
         """If the block was cancelled, or the wait for its calls is, they are killed."""
         engine = self._engine
         ended = partial(asyncio.wrap_future, engine.ended)
-        if isinstance(error, (KeyboardInterrupt, asyncio.CancelledError)):
+        if isinstance(error, asyncio.CancelledError) or _is_interrupt(error):
             engine.kill("as their block was cancelled")
         engine.shut_down()
         try:
@@ -218,6 +222,17 @@ def _results(
     finally:
         while futures:
             futures.pop()._withdraw()
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Whether it is a Ctrl-C, or was raised in handling one. That of a call has a remote cause."""
+    for _ in range(_LONGEST_CHAIN):
+        if isinstance(error, KeyboardInterrupt) and not isinstance(
+            error.__cause__, RemoteTraceback
+        ):
+            return True
+        error = None if error is None else error.__context__
+    return False
 
 
 def _processors() -> int:

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from exeunt.futures._worker import run_chunk
+
 if TYPE_CHECKING:
-    from exeunt.futures._worker import Job
+    from exeunt.futures._pickles import Job
 
 _LONGEST_KILL = 2.0  # that `cancel` waits for
 
@@ -22,6 +25,8 @@ class Owner(Protocol):
     def stop_call(self, future: CallFuture, stopped: Callable[[], object]) -> None: ...
 
     def run_callbacks(self, action: Callable[[], object]) -> None: ...
+
+    def is_running_callbacks(self) -> bool: ...
 
     def check_may_block(self) -> None: ...
 
@@ -52,6 +57,7 @@ class CallFuture(Future[Any]):
 
     _waiters: list[Any]
     _done_callbacks: list[Any]
+    _invoke_callbacks: Callable[[], None]
 
     def __init__(
         self, owner: Owner, call: tuple[Any, ...], timeout: float | None, retries: int
@@ -60,7 +66,8 @@ class CallFuture(Future[Any]):
         self._owner = owner
         self._call: Any = call  # its function, args and kwargs, until it ends
         self._job: Job | None = None  # if it has been pickled already
-        self._name = getattr(call[0], "__name__", None) or type(call[0]).__name__
+        named = call[1][0] if call[0] is run_chunk else call[0]
+        self._name = getattr(named, "__name__", None) or type(named).__name__
         self._timeout = timeout
         self._retries = retries
         self._false_starts = 0  # workers that were lost before it began there
@@ -130,7 +137,7 @@ class CallFuture(Future[Any]):
             for waiter in self._waiters:
                 waiter.add_cancelled(self)
             self._condition.notify_all()
-        self._invoke_callbacks()  # type: ignore[attr-defined]
+        self._invoke_callbacks()
 
     # For the dispatcher.
 
@@ -158,20 +165,30 @@ class CallFuture(Future[Any]):
         return not self._is_unwanted
 
     def _end(self, result: object, error: BaseException | None) -> None:
-        """Its callbacks run on another thread, so that they cannot delay a deadline."""
+        """Callbacks run on another thread, so that they cannot delay a deadline.
+
+        If that is free it also ends the future, so that they follow at once, as is standard.
+        """
         with self._condition:
             if not self._done_callbacks:
-                self._end_here(result, error)
-                return
-        self._owner.run_callbacks(lambda: self._end_here(result, error))
+                self._set(result, error)
+            elif not self._owner.is_running_callbacks():
+                self._owner.run_callbacks(partial(self._end_here, result, error))
+            elif self._set(result, error):
+                self._owner.run_callbacks(self._invoke_callbacks)
 
     def _end_here(self, result: object, error: BaseException | None) -> None:
         with self._condition:
-            if self._is_doomed or self._state == FINISHED:
-                return
-            self._state, self._call, self._job = FINISHED, None, None
-            self._result, self._exception = result, error
-            for waiter in self._waiters:
-                (waiter.add_result if error is None else waiter.add_exception)(self)
-            self._condition.notify_all()
-        self._invoke_callbacks()  # type: ignore[attr-defined]
+            has_ended = self._set(result, error)
+        if has_ended:
+            self._invoke_callbacks()
+
+    def _set(self, result: object, error: BaseException | None) -> bool:
+        if self._is_doomed or self._state == FINISHED:
+            return False
+        self._state, self._call, self._job = FINISHED, None, None
+        self._result, self._exception = result, error
+        for waiter in self._waiters:
+            (waiter.add_result if error is None else waiter.add_exception)(self)
+        self._condition.notify_all()
+        return True

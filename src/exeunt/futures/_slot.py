@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from exeunt import ActorStopped, Killed, Ref
+from exeunt import ActorStopped, Context, Killed, Ref, ReplyStream
 from exeunt.futures._errors import TaskTimeout, WorkerLost, unwrap
 from exeunt.futures._future import CallFuture
-from exeunt.futures._worker import EXPECTED_KILLS, Job, Worker
+from exeunt.futures._pickles import Job
+from exeunt.futures._worker import EXPECTED_KILLS, Worker
 
 _BATCH_OVERDUE = 0.01  # after which the calls of a batch that have not begun are taken back
 _LONGEST_LOAD = 60.0  # for a call that has a timeout to be unpickled, with its imports
@@ -24,6 +25,9 @@ _MOST_FALSE_STARTS = 3
 
 class Owner(Protocol):
     """The dispatcher."""
+
+    @property
+    def ctx(self) -> Context[Any]: ...
 
     def put_back(self, futures: Iterable[CallFuture]) -> None: ...
 
@@ -91,7 +95,7 @@ class Slot:
             if overdue is None and first._timeout is None and not is_large:
                 self._finish(await self.ref.ask(Worker.run, *jobs.pop()))
             else:
-                await self._run_all(jobs)
+                await self._run_all(jobs, is_large=is_large)
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) is not None and task.cancelling():
                 raise
@@ -131,10 +135,15 @@ class Slot:
             EXPECTED_KILLS.add(self.ref)
             self.ref.kill()
 
-    async def _run_all(self, jobs: list[Job]) -> None:
+    async def _run_all(self, jobs: list[Job], *, is_large: bool) -> None:
+        # Sending pickles on the sender's thread, which for a large call must not be the loop's.
+        def send() -> ReplyStream[Any]:
+            return self.ref.stream(Worker.run_all, jobs)
+
+        outcomes = await self._owner.ctx.run_in_thread(send) if is_large else send()
         if self.batch and (timeout := self.batch[0]._timeout) is not None:
             self._deadline = self._loop.call_later(max(timeout, _LONGEST_LOAD), self._expire)
-        async with self.ref.stream(Worker.run_all, jobs) as outcomes:
+        async with outcomes:
             jobs.clear()
             async for outcome in outcomes:
                 self._stop_clock()
@@ -144,7 +153,8 @@ class Slot:
                     self._finish(outcome)
                 if self.batch and (timeout := self.batch[0]._timeout) is not None:
                     notice = min(_TIME_TO_START, 0.75 * timeout)
-                    self._deadline = self._loop.call_later(timeout - notice, self._warn, notice)
+                    due = self._loop.time() + timeout
+                    self._deadline = self._loop.call_at(due - notice, self._warn, due)
 
     def _finish(self, outcome: Any) -> None:
         if outcome is None:  # its ticket was taken back
@@ -176,9 +186,10 @@ class Slot:
         unbegun = self._revoke()
         if self.batch:
             self.calls += 1
-            self.batch.popleft()._end(None, unwrap(error))
-        elif unbegun:  # the calls of a batch differ only in pickles that are already made
-            unbegun.pop(0)._end(None, unwrap(error))
+            unbegun.insert(0, self.batch.popleft())
+        if unbegun:  # the calls of a batch differ only in pickles that are already made
+            future = unbegun.pop(0)
+            future._end(None, unwrap(error, future._name))
         self._owner.put_back(unbegun)
 
     async def _account_for_loss(self, first: CallFuture, may_have_run: bool) -> None:
@@ -208,12 +219,15 @@ class Slot:
                 message = f"The worker that ran {future._name}() was lost: {why}"
                 future._end(None, WorkerLost(message, reason=reason))
 
-    def _warn(self, time_left: float) -> None:
-        self._deadline = self._loop.call_later(time_left, self._expire)
+    def _warn(self, due: float) -> None:
+        self._deadline = self._loop.call_at(due, self._expire)
         self.is_ending_soon = True
         self._owner.adjust()
 
-    def _expire(self) -> None:
+    def _expire(self, chances: int = 2) -> None:
+        if chances:  # if this loop has been held up, the outcome may be waiting to be read
+            self._deadline = self._loop.call_later(0.001, self._expire, chances - 1)
+            return
         if not self.batch:
             return
         future = self.batch[0]

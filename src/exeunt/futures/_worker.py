@@ -1,10 +1,9 @@
-"""The actor in each worker process, and the small pickles in which a batch's calls travel."""
+"""The actor in each worker process."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-import io
 import logging
 import os
 import pickle
@@ -12,48 +11,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, TypeAlias
-
-import cloudpickle
+from typing import Any
 
 from exeunt import Actor, Killed, Ref, raises
 from exeunt.events import ActorExited, Event
 from exeunt.futures._errors import CallRaised
-
-# A function, and its arguments as `(args, kwargs)` or as a small pickle of that. Without the
-# function, a small pickle of `(function, args, kwargs)`.
-Job: TypeAlias = tuple[Callable[..., Any] | None, Any]
-
-_SMALL = 2**15
-SCALARS = frozenset({type(None), bool, int, float})
-
-
-class TooLarge(Exception):
-    pass
-
-
-class _SmallFile(io.BytesIO):
-    def write(self, data: Any, /) -> int:
-        if self.tell() + memoryview(data).nbytes > _SMALL:
-            raise TooLarge
-        return super().write(data)
-
-
-def small_pickle(value: object, *, is_small: bool = False) -> bytes | None:
-    """A plain pickle, if the other process can read that as it is. It may raise `TooLarge`."""
-    if cloudpickle.list_registry_pickle_by_value():
-        return None
-    try:
-        if is_small:
-            data = pickle.dumps(value, 5)
-        else:
-            pickle.dump(value, file := _SmallFile(), 5)
-            data = file.getvalue()
-    except TooLarge:
-        raise
-    except Exception:  # it may be a lambda or a ref, which a message can carry
-        return None
-    return None if b"__main__" in data or b"multiprocessing.connection" in data else data
+from exeunt.futures._pickles import Job, outcome_of
 
 
 def run_chunk(function: Callable[..., Any], chunk: tuple[tuple[Any, ...], ...]) -> list[Any]:
@@ -108,7 +71,7 @@ class Worker(Actor):
     @raises(CallRaised)
     def run(self, function: Callable[..., Any] | None, arguments: Any) -> Any:
         """One call, which has no deadline. Returns an outcome, or `None` if it had no ticket."""
-        return _outcome(self._call((function, arguments))) if self._take_ticket() else None
+        return outcome_of(self._call((function, arguments))) if self._take_ticket() else None
 
     @raises(CallRaised)
     def run_all(self, jobs: list[Job]) -> Iterator[Any]:
@@ -122,7 +85,7 @@ class Worker(Actor):
             if is_first:
                 jobs[-1], is_first = _loaded(jobs[-1]), False  # which may import for long
                 yield None
-            yield (outcome := _outcome(self._call(jobs.pop())))
+            yield (outcome := outcome_of(self._call(jobs.pop())))
             if type(outcome) is not bytes:
                 return
 
@@ -169,16 +132,6 @@ def _loaded(job: Job) -> tuple[Callable[..., Any], Any]:
     except BaseException as error:
         raise _carried(error) from None
     return function, arguments
-
-
-def _outcome(result: object) -> bytes | tuple[object]:
-    """A small pickle, or else the result itself in a tuple, for the runtime to send."""
-    if type(result) in SCALARS:
-        return pickle.dumps(result)
-    with suppress(TooLarge):
-        if (data := small_pickle(result)) is not None:
-            return data
-    return (result,)
 
 
 def _carried(error: BaseException) -> CallRaised:

@@ -32,13 +32,16 @@ def _reached_without_exceptions(steps: list[dis.Instruction]) -> set[int]:
     index = {step.offset: number for number, step in enumerate(steps)}
     reached = set()
     # An `async for` ends by an exception, but that is its normal way out.
-    todo = [0, *(number for number, step in enumerate(steps) if step.opname == "END_ASYNC_FOR")]
-    while todo:
-        number = todo.pop()
+    unvisited = [
+        0,
+        *(number for number, step in enumerate(steps) if step.opname == "END_ASYNC_FOR"),
+    ]
+    while unvisited:
+        number = unvisited.pop()
         if number < len(steps) and (step := steps[number]).offset not in reached:
             reached.add(step.offset)
             if step.opcode in dis.hasjrel:
-                todo.append(index[step.argval])
+                unvisited.append(index[step.argval])
             if "_IF_" in step.opname or not step.opname.startswith(_NEVER_FALL_THROUGH):
-                todo.append(number + 1)
+                unvisited.append(number + 1)
     return reached
