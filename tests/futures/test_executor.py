@@ -117,7 +117,6 @@ async def test_from_async_code(actor_system, board, own_system):
         left = executor.submit(abs, -1)
     assert left.result() == 1 and actor_system.snapshot() == ()
     await asyncio.get_running_loop().shutdown_default_executor()
-    executor.shutdown()
 
 
 async def test_a_given_systems_loop_is_never_blocked_and_its_end_ends_the_calls(actor_loop, board):
@@ -163,6 +162,15 @@ def test_an_abandoned_map_and_cancel_futures_let_running_calls_finish(board):
         assert futures.wait([waiting]).done and waiting.cancelled()
         board.write("second")
     assert running.result() == pid
+
+
+def test_a_worker_that_is_killed_as_it_starts_is_not_logged(caplog):
+    for delay in range(0, 300, 30):
+        with Executor(1) as executor:
+            executor.submit(abs, 1)
+            time.sleep(delay / 1000)
+            executor.kill_workers()
+    assert caplog.records == []
 
 
 def test_kill_workers(board):

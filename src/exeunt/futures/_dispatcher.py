@@ -17,7 +17,7 @@ from exeunt.futures._errors import broken, unwrap
 from exeunt.futures._future import CallFuture
 from exeunt.futures._pickles import Job, TooLarge, small_job
 from exeunt.futures._slot import Slot
-from exeunt.futures._worker import EXPECTED_KILLS, Worker
+from exeunt.futures._worker import CallWorker
 
 _KILL_GRACE = 0.01  # from a kill to SIGKILL
 _BATCH_SECONDS = 0.004  # of work, by the time that the same function has just taken
@@ -53,7 +53,6 @@ class Plan:
     # What it leaves behind if it is stopped, until its workers are gone.
     stranded: list[CallFuture] = field(default_factory=list)
     when_gone: list[Callable[[], object]] = field(default_factory=list)
-    killed: list[Ref[Any]] = field(default_factory=list)
 
 
 class Dispatcher(Actor):
@@ -193,14 +192,13 @@ class Dispatcher(Actor):
             self._most_active -= 1  # or one that always dies would be started for ever
         for group in (self._slots, self._active):
             group.discard(slot)
-        EXPECTED_KILLS.refs.discard(slot.ref)
         for stopped in slot.when_gone:
             stopped()
         self.adjust()
 
     async def _start(self) -> Slot | None:
         plan = self._plan
-        spec = Worker.spec().options(placement=plan.placement, shutdown_timeout=_KILL_GRACE)
+        spec = CallWorker.spec().options(placement=plan.placement, shutdown_timeout=_KILL_GRACE)
         try:
             self._slots.add(slot := Slot(self, await self.ctx.spawn(spec)))
         except (StartError, ActorStuck) as error:
@@ -216,7 +214,7 @@ class Dispatcher(Actor):
             if isinstance(plan.placement, OnProcess):
                 await slot.share_tickets()
             if plan.initializer is not None:
-                await slot.ref.ask(Worker.initialize, plan.initializer, plan.initargs)
+                await slot.ref.ask(CallWorker.initialize, plan.initializer, plan.initargs)
         except Exception as error:
             self._warming.discard(slot)
             self._serving.discard(slot)
@@ -251,10 +249,7 @@ class Dispatcher(Actor):
         me = self.ctx.ref
         for actor in self.ctx.system.snapshot():
             if actor.parent == me:
-                EXPECTED_KILLS.add(actor.ref)
                 actor.ref.kill()
-                self._plan.killed.append(actor.ref)
-        self._plan.killed += [slot.ref for slot in self._slots]
 
     # Its batches.
 
@@ -315,7 +310,7 @@ class Dispatcher(Actor):
 
     async def _is_bloated(self, slot: Slot) -> bool:
         with suppress(ActorStopped):
-            return await slot.ref.ask(Worker.resident_bytes) > (self._plan.retire_above or inf)
+            return await slot.ref.ask(CallWorker.resident_bytes) > (self._plan.retire_above or inf)
         return True
 
     def _give_back(self, future: CallFuture) -> None:

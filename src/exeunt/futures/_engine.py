@@ -19,7 +19,6 @@ from exeunt import ActorStuck, Deadlock, Ref, Reply, System
 from exeunt.futures._dispatcher import Dispatcher, Plan
 from exeunt.futures._errors import broken, broken_class
 from exeunt.futures._future import CallFuture
-from exeunt.futures._worker import EXPECTED_KILLS
 
 log = logging.getLogger("exeunt")
 
@@ -207,7 +206,6 @@ class Engine:
         self._end_queue()
         for stopped in plan.when_gone:
             stopped()
-        EXPECTED_KILLS.refs.difference_update(plan.killed)
 
     def _at_exit(self) -> None:
         """Let the calls finish, as the standard pool does, but do not hang on a forgotten one."""

@@ -191,6 +191,9 @@ class Executor(concurrent.futures.Executor):
             with suppress(asyncio.CancelledError):
                 await ended()
             raise
+        finally:
+            if engine.ended.done():
+                engine.wait()  # for its thread, which has nothing left to do
 
     @property
     def _max_workers(self) -> int:

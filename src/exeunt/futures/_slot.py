@@ -15,7 +15,7 @@ from exeunt import ActorStopped, Context, Killed, Ref, ReplyStream
 from exeunt.futures._errors import TaskTimeout, WorkerLost, unwrap
 from exeunt.futures._future import CallFuture
 from exeunt.futures._pickles import Job
-from exeunt.futures._worker import EXPECTED_KILLS, Worker
+from exeunt.futures._worker import CallWorker
 
 _BATCH_OVERDUE = 0.01  # after which the calls of a batch that have not begun are taken back
 _LONGEST_LOAD = 60.0  # for a call that has a timeout to be unpickled, with its imports
@@ -47,7 +47,7 @@ class Slot:
     tickets have been taken back, all of those have begun, so only the last can still be running.
     """
 
-    def __init__(self, owner: Owner, ref: Ref[Worker]) -> None:
+    def __init__(self, owner: Owner, ref: Ref[CallWorker]) -> None:
         self._owner = owner
         self._loop = asyncio.get_running_loop()
         self.ref = ref
@@ -71,7 +71,7 @@ class Slot:
             with suppress(OSError):
                 self._tickets = read, _ = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
                 path = f"/proc/{os.getpid()}/fd/{read}"
-                if not await self.ref.ask(Worker.open_tickets, path, os.fstat(read).st_ino):
+                if not await self.ref.ask(CallWorker.open_tickets, path, os.fstat(read).st_ino):
                     self.close()
 
     def close(self) -> None:
@@ -93,7 +93,7 @@ class Slot:
             if is_large:
                 await self._owner.wait_to_send(self)
             if overdue is None and first._timeout is None and not is_large:
-                self._finish(await self.ref.ask(Worker.run, *jobs.pop()))
+                self._finish(await self.ref.ask(CallWorker.run, *jobs.pop()))
             else:
                 await self._run_all(jobs, is_large=is_large)
         except asyncio.CancelledError as error:
@@ -132,13 +132,12 @@ class Slot:
     def kill(self) -> None:
         if not self.is_killed:
             self.is_killed = self.is_spent = True
-            EXPECTED_KILLS.add(self.ref)
             self.ref.kill()
 
     async def _run_all(self, jobs: list[Job], *, is_large: bool) -> None:
         # Sending pickles on the sender's thread, which for a large call must not be the loop's.
         def send() -> ReplyStream[Any]:
-            return self.ref.stream(Worker.run_all, jobs)
+            return self.ref.stream(CallWorker.run_all, jobs)
 
         outcomes = await self._owner.ctx.run_in_thread(send) if is_large else send()
         if self.batch and (timeout := self.batch[0]._timeout) is not None:

@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from exeunt import Actor, Killed, Ref, raises
@@ -23,26 +24,20 @@ def run_chunk(function: Callable[..., Any], chunk: tuple[tuple[Any, ...], ...]) 
     return [function(*args) for args in chunk]
 
 
-class ExpectedKills(logging.Filter):
-    """Keeps the kills that were asked for out of the log, in the host and in the worker."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.refs: set[Ref[Any]] = set()
-
-    def add(self, ref: Ref[Any]) -> None:
-        self.refs.add(ref)
-        logging.getLogger("exeunt").addFilter(self)
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        ref = getattr(record, "exeunt_ref", None)
-        return not (isinstance(ref, Ref) and ref in self.refs and ref.exit_reason == Killed())
+def _is_killed_worker(ref: object) -> bool:
+    """A worker ends `Killed` only if someone has asked for that. A crash is a `Failure`."""
+    return (
+        isinstance(ref, Ref) and ref.exit_reason == Killed() and str(ref).startswith("CallWorker#")
+    )
 
 
-EXPECTED_KILLS = ExpectedKills()
+# At import, since a worker that is killed before it has started logs that too.
+logging.getLogger("exeunt").addFilter(
+    lambda record: not _is_killed_worker(getattr(record, "exeunt_ref", None))
+)
 
 
-class Worker(Actor):
+class CallWorker(Actor):
     """Runs calls on its process's main thread, as if no event loop were running there.
 
     It takes a *ticket* from a pipe before each call. The host can take back the tickets that are
@@ -55,8 +50,7 @@ class Worker(Actor):
         self._pid, self._tickets = os.getpid(), -1
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
-        EXPECTED_KILLS.add(self.ctx.ref)
-        self.ctx.system.subscribe(_exit_if_killed)
+        self.ctx.system.subscribe(partial(_exit_if_killed, self.ctx.ref))
 
     def open_tickets(self, path: str, inode: int) -> bool:
         with suppress(OSError):
@@ -139,11 +133,7 @@ def _carried(error: BaseException) -> CallRaised:
     return CallRaised(error, "".join(traceback.format_exception(type(error), error, frames)))
 
 
-def _exit_if_killed(event: Event) -> None:
+def _exit_if_killed(ref: Ref[Any], event: Event) -> None:
     """A kill that came between two calls must not wait for threads or exit handlers either."""
-    if (
-        isinstance(event, ActorExited)
-        and event.ref in EXPECTED_KILLS.refs
-        and event.reason == Killed()
-    ):
+    if isinstance(event, ActorExited) and event.ref == ref and event.reason == Killed():
         os._exit(1)
