@@ -299,6 +299,21 @@ async def test_turns_that_resume_together_share_one_slice_for_their_next(spawn):
     await asyncio.gather(*replies)
 
 
+async def test_so_do_actors_whose_tasks_start_together(system):
+    async def spin():
+        until = time.perf_counter() + 0.00001
+        while time.perf_counter() < until:
+            pass
+        turns.append(None)
+
+    refs, turns = [await system.spawn(Doer.spec()) for _ in range(50)], []
+    for ref in refs * 100:
+        ref.tell(Doer.do, spin)
+    while not turns:
+        await asyncio.sleep(0)
+    assert len(turns) <= 2 * 200 + 50  # two slices, and one turn each
+
+
 async def test_a_message_keeps_its_room_until_the_task_is_there_to_begin_it(system):
     async def note():
         begun.append(None)

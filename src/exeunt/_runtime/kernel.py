@@ -957,11 +957,13 @@ def _go_on(runner: Runner) -> None:
             pass
         elif cell.runner is not runner:
             _unpark(runner)  # it was abandoned, so its task ends with this turn
-        elif not (had_turn and cell.serving):
+        elif not cell.serving:
             _step(cell, until)
+        elif not had_turn:  # its task was woken for a turn, which it gets even without time
+            _step(cell, node.until if node.has_time() else 0.0)
         elif cell.first is None and not cell.mailbox:
             cell.busy = False
-        elif node.has_time():  # many turns may resume at once, so new ones share one slice
+        elif node.has_time():  # many actors may go on at once, so their new turns share one slice
             _step(cell, node.until)
         else:
             cell.busy = False
