@@ -51,6 +51,7 @@ verify-deep: $(VENV)/.dev
 	EXEUNT_STORMS=20 $(PYTEST) tests/futures/test_storm.py
 	EXEUNT_KILLS=500 $(PYTEST) tests/placement/test_random_kills.py
 	EXEUNT_KILLS=200 $(PYTEST) tests/durable/test_crashes.py
+	EXEUNT_BLOWS=100 $(PYTEST) tests/entities/test_crashes.py
 	EXEUNT_OTP_SEEDS=20 $(PYTEST) tests/conformance/test_otp.py
 
 conformance: $(VENV)/.dev
@@ -72,6 +73,7 @@ bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m bench.scale
 	@$(BIN)/python -m bench.executor
 	@$(BIN)/python -m bench.charts
+	@$(BIN)/python -m bench.entities
 	@$(BIN)/python -m bench.mcp
 	@$(BIN)/python -m bench.swarm
 	@$(BIN)/python -m tests.ray_cluster -m bench.placement

@@ -3,18 +3,17 @@
 import asyncio
 import gc
 import logging
-import sqlite3
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
-from contextlib import closing
 from statistics import median
 from typing import Any
 
 import transitions
 import xstate_statemachine as xsm
 
+from bench.entities import bare_commits
 from bench.measure import on_stock_loop, print_table
 from exeunt import System
 from exeunt.charts import Machine
@@ -99,30 +98,20 @@ def instance_size() -> float:
     return size / len(instances)
 
 
-def bare_commits(bare: sqlite3.Connection, count: int) -> float:
-    began = time.perf_counter()
-    for _ in range(count):
-        bare.execute("INSERT INTO steps (data) VALUES (?)", ("x" * 100,))
-    return count / (time.perf_counter() - began)
-
-
 async def durable_steps(folder: str, instances: int, each: int, target: float) -> list[str]:
     async def drive(handle: Any) -> None:
         for _ in range(each):
             await handle.fire("GO")
 
     url, rounds = f"sqlite:///{folder}/{instances}.db", []
-    with closing(sqlite3.connect(f"{folder}/bare{instances}.db", isolation_level=None)) as bare:
-        bare.execute("PRAGMA journal_mode = WAL")
-        bare.execute("PRAGMA synchronous = FULL")
-        bare.execute("CREATE TABLE steps (number INTEGER PRIMARY KEY, data TEXT)")
+    with bare_commits(f"{folder}/bare{instances}.db") as bare:
         async with System() as system, Durable(system, machine(FLAT), url) as durable:
             handles = [await durable.open(f"order-{n}") for n in range(instances)]
             for _ in range(ROUNDS + 1):
                 began = time.perf_counter()
                 await asyncio.gather(*map(drive, handles))
                 ours = instances * each / (time.perf_counter() - began)
-                rounds.append((ours, bare_commits(bare, 300)))
+                rounds.append((ours, bare()))
     return row(f"Durable steps on {instances} / bare commits", rounds[1:], target)
 
 

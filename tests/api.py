@@ -11,13 +11,13 @@ ROOT = Path(__file__).parents[1]
 MODULES = [
     *("exeunt", "exeunt.events", "exeunt.testing", "exeunt.ray", "exeunt.otel"),
     *("exeunt.charts", "exeunt.chart_actor", "exeunt.durable", "exeunt.store"),
-    *("exeunt.futures", "exeunt.sessions", "exeunt.mcp", "exeunt.swarm"),
+    *("exeunt.entities", "exeunt.futures", "exeunt.sessions", "exeunt.mcp", "exeunt.swarm"),
 ]
 # Users are given these, and never make one.
 GIVEN = {
     *("ActorInfo", "Address", "ChildInfo", "Context", "Deferred", "Delay", "Handle", "Inbox"),
     *("Instance", "Invocation", "Job", "Monitor", "Pool", "Process", "Ref", "Reply", "Result"),
-    *("ReplyStream", "Snapshot", "Spec", "Stream", "Task", "Timer", "Trace", "Work"),
+    *("EntityRef", "ReplyStream", "Snapshot", "Spec", "Stream", "Task", "Timer", "Trace", "Work"),
 }
 
 

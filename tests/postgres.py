@@ -20,7 +20,8 @@ _OTHERS = (
 class Server:
     """Called with a database's name, it gives the URL."""
 
-    def __init__(self, initdb, folder):
+    def __init__(self, initdb, folder, durable):
+        self._fsync = "on" if durable else "off"  # no test cuts the power
         self._programs, self._folder = Path(initdb).resolve().parent, folder
         self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
         if self._user:
@@ -31,7 +32,7 @@ class Server:
         return f"postgresql://exeunt@/{name}?host={self._folder}"
 
     def start(self):
-        options = f"-k {self._folder} -c listen_addresses= -c fsync=off"  # no test cuts the power
+        options = f"-k {self._folder} -c listen_addresses= -c fsync={self._fsync}"
         self._run("pg_ctl", "-w", "-l", "log", "-o", options, "start")
 
     def stop(self, mode="fast"):
@@ -44,15 +45,15 @@ class Server:
 
 
 @contextmanager
-def server():
+def server(durable=False):
     debian = sorted(glob("/usr/lib/postgresql/*/bin/initdb"))
     initdb = debian[-1] if debian else shutil.which("initdb")
     if initdb is None:
         lacking("PostgreSQL is not installed")
     # From a disk, a hundred databases can take half a minute to delete.
     roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2**30
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None) as folder:
-        (running := Server(initdb, folder)).start()
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if roomy and not durable else None) as folder:
+        (running := Server(initdb, folder, durable)).start()
         try:
             yield running
         finally:

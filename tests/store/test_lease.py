@@ -123,31 +123,18 @@ async def test_a_third_claimant_waits_for_the_first_holder_too(store_url):
             await beaten
 
 
-async def test_the_released_version_and_this_one_exclude_each_other(store_url, released):
-    told = []
-    async with Store(store_url) as store:
-        async with program(CLAIM, store_url, "hold", source=released) as old:
-            assert await line_of(old) == "claimed {} []"
-            with pytest.raises(AlreadyOwned):
-                await claimed(store)
-        await claimed(store, on_lost=told.append)
-        assert await output_of(CLAIM, store_url, source=released) == "AlreadyOwned"
-        assert await output_of(CLAIM, store_url, "take_over", source=released) == "claimed {} []"
-        await until(lambda: told)
-
-
 @on_sqlite
-async def test_reading_or_deleting_the_owner_file_frees_nothing(store_url, tmp_path, released):
+async def test_reading_or_deleting_the_owner_file_frees_nothing(store_url, tmp_path):
     async with Store(store_url) as store:
         await claimed(store)
         read_folder(tmp_path)
-        assert await output_of(CLAIM, store_url, source=released) == "AlreadyOwned"
+        assert await output_of(CLAIM, store_url) == "AlreadyOwned"
         [file] = tmp_path.glob("*-owner-*")
         async with held_up(store):
             file.unlink()
             assert await output_of(CLAIM, store_url) == "AlreadyOwned"
         await heartbeats(store)
-        assert await output_of(CLAIM, store_url, source=released) == "AlreadyOwned"
+        assert file.exists()
 
 
 @on_sqlite

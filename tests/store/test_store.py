@@ -76,7 +76,7 @@ async def test_a_stale_owner_is_fenced_off_and_spoils_no_one_elses_write(store_u
     [
         ("UPDATE exeunt_records SET data = '6' WHERE number = 1", "damaged: 1 of 'it' has changed"),
         ("DELETE FROM exeunt_records WHERE number = 1", "damaged: 'it' lacks a record"),
-        ("UPDATE exeunt_format SET version = 2", "format 2.*Upgrade"),
+        ("UPDATE exeunt_format SET version = 3", "format 3.*Upgrade"),
     ],
 )
 async def test_damage_or_a_newer_format_is_an_error(store_url, change, words):

@@ -270,7 +270,7 @@ async def test_a_swarm_outlives_its_session_but_not_a_frozen_one(
 
 @real_time
 @on_sqlite
-async def test_the_released_version_opens_what_this_one_has_stored(system, store_url, released):
+async def test_another_process_opens_what_this_one_has_stored(system, store_url):
     async def agent(work):
         work.emit("x" * 300_000)
         await (forever() if work.note else work.handoff(note="yours"))
@@ -286,7 +286,7 @@ async with System() as s, Swarm(s, {"it": lambda work: "ok"}, store=sys.argv[1])
         id = await started(swarm, "it")
         while not (await swarm.status(id)).successor:
             await asyncio.sleep(0.01)
-    assert await output_of(read, store_url, source=released) == "[(None, 250000), ('ok', 0)]"
+    assert await output_of(read, store_url) == "[(None, 250000), ('ok', 0)]"
 
 
 DOOMED = """

@@ -1,6 +1,8 @@
 """Checked by mypy and pyright, never run. They must object to exactly the lines marked wrong."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Protocol, assert_type
 
 from exeunt import (
@@ -24,6 +26,7 @@ from exeunt import (
     concurrent,
     raises,
 )
+from exeunt.entities import Entities, Entity, EntityRef
 
 
 class Account(Actor):
@@ -167,3 +170,44 @@ async def use_calls(chat: Ref[Chat], address: Address[Chat]) -> None:
     concurrent(plain)  # wrong
     concurrent(limit=1)(plain)  # wrong
     cancellable(Chat.say)  # wrong
+
+
+@dataclass
+class Cart:
+    items: list[str] = field(default_factory=list)
+
+
+class Shopper(Entity[Cart]):
+    def add(self, item: str) -> int:
+        assert_type(self.state, Cart)
+        assert_type(self.id, str)
+        self.remind("nudge", timedelta(days=1), Shopper.nudge, 2)
+        self.remind("nudge", 1, Shopper.nudge, "twice")  # wrong
+        self.remind("nudge", "tomorrow", Shopper.nudge, 2)  # wrong
+        self.state.items.append(7)  # wrong
+        self.state = [item]  # wrong
+        return 1
+
+    async def nudge(self, times: int) -> list[str]:
+        await self.save()
+        return self.state.items
+
+    async def browse(self) -> AsyncIterator[str]:
+        yield "milk"
+
+
+async def entities(system: System) -> None:
+    async with Entities(system, Shopper.spec(), "sqlite:///state.db") as shoppers:
+        assert_type(shoppers, Entities[Shopper])
+        shopper = shoppers.get("u7").with_key("k").with_timeout(1)
+        assert_type(shopper, EntityRef[Shopper])
+        assert_type(await shopper.ask(Shopper.add, "milk"), int)
+        assert_type(await shopper.ask(Shopper.nudge, times=1), list[str])
+        assert_type(shopper.stream(Shopper.browse), ReplyStream[str])
+        assert_type(await shoppers.peek("u7"), Cart | None)
+        assert_type([id async for id in shoppers.ids()], list[str])
+        await shopper.ask(Shopper.add, 7)  # wrong
+        await shopper.send(Shopper.add)  # wrong
+        shopper.stream(Shopper.add, "milk")  # wrong
+        shoppers.get(7)  # wrong
+    Entities(system, Supervisor.spec(), "sqlite:///state.db")  # wrong

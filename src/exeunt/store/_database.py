@@ -1,4 +1,4 @@
-"""The schema, and the interface that each database implements. It runs on the writer thread."""
+"""The interface that each database implements. It runs on the writer thread."""
 
 from __future__ import annotations
 
@@ -6,30 +6,61 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, ClassVar, NamedTuple
 
 from exeunt.store._errors import StoreError
+from exeunt.store._schema import FORMAT, UPGRADES
 
-FORMAT = 1
 DEADLINE = 8.0  # seconds for which a database may give no answer
 
 _NAMES_AT_ONCE = 500
 
 Row = tuple[Any, ...]
 
-# `crc` covers `data`, which is JSON. `epoch` goes up with each claim, and fences earlier writers.
-_TABLES = (
-    "exeunt_format (version BIGINT PRIMARY KEY)",
-    "exeunt_streams (name TEXT PRIMARY KEY, kind TEXT NOT NULL, owner BIGINT,"
-    " epoch BIGINT NOT NULL)",
-    "exeunt_records (stream TEXT, number BIGINT, data TEXT NOT NULL, crc BIGINT NOT NULL,"
-    " key TEXT, PRIMARY KEY (stream, number))",
-    "exeunt_checkpoints (stream TEXT, number BIGINT, data TEXT NOT NULL, crc BIGINT NOT NULL,"
-    " PRIMARY KEY (stream, number))",
-    "exeunt_items (stream TEXT, key TEXT, data TEXT NOT NULL, crc BIGINT NOT NULL,"
-    " PRIMARY KEY (stream, key))",
-)
-_INDEX = "CREATE UNIQUE INDEX exeunt_keys ON exeunt_records (stream, key) WHERE key IS NOT NULL"
+
+class Arrival(NamedTuple):
+    """Says that a message was put in a stream's inbox, and who had the stream at about then."""
+
+    stream: str
+    id: int
+    kind: str
+    owner: int | None
+
+
+class Doorbell(ABC):
+    """Tells a store that others have written mail, by the database's own means."""
+
+    @abstractmethod
+    def connected(self) -> None:
+        """Begin to listen on a new connection. What came before is not reported."""
+
+    @abstractmethod
+    def ring(self, arrivals: list[Arrival], recipients: set[int]) -> None:
+        """Announce messages, and notes for those stores, when this transaction commits."""
+
+    @abstractmethod
+    def heard(self) -> tuple[list[Arrival], bool]:
+        """What others have sent since the last call, and whether there may be notes to read."""
+
+    @abstractmethod
+    def is_due(self) -> bool:
+        """Whether it is worth calling `heard`. This does no I/O."""
+
+    @abstractmethod
+    def wait(self, queue: SimpleQueue[Any], seconds: float) -> Any:
+        """Like `queue.get`, but it raises `Empty` as soon as `is_due`."""
+
+    def wake(self) -> None:
+        """From any thread: something has been put in the queue."""
+        return
+
+    def expect(self) -> None:
+        """More mail is likely to come soon."""
+        return
+
+    def close(self) -> None:
+        return
 
 
 class Database(ABC):
@@ -39,17 +70,22 @@ class Database(ABC):
         can_lose_lock: The lock can be lost while this process lives, as a server's can.
         asked_at: When the last statement that succeeded was sent. Any thread may read it.
         answered_at: When that statement was answered.
+        place: Equal for two connections that are known to be to the same store.
+        may_upgrade: If false, a store that is missing or of an older format is refused.
     """
 
     label: str  # for messages, so with no password
     owner: int  # from its `Lease`
+    place: object
     errors: tuple[type[Exception], ...]
+    spelling: ClassVar[dict[str, str]]  # for the schema
+    may_upgrade = True
     can_lose_lock = False
     connect_deadline = DEADLINE
     begin = "BEGIN"
     begin_reading = "BEGIN"
     for_update = ""
-    table_options = ""
+    skip_locked = ""
 
     def __init__(self) -> None:
         self.is_connected = False
@@ -58,8 +94,8 @@ class Database(ABC):
     def connect(self) -> None:
         try:
             self.open()
-            if not self._has_known_format():  # first, so that a newer file is left untouched
-                self._create_tables()
+            if self._format() < FORMAT:  # first, so that a newer file is left untouched
+                self._upgrade()
             self.prepare()
             self.is_connected = True
         except BaseException:
@@ -73,7 +109,7 @@ class Database(ABC):
         self.asked_at, self.answered_at = asked_at, time.monotonic()
         return rows
 
-    def run_for(self, sql: str, names: Collection[str], *first: object) -> list[Row]:
+    def run_for(self, sql: str, names: Collection[Any], *first: object) -> list[Row]:
         """Run a statement whose `{}` stands for a list of names, which may be of any length."""
         rows, ordered = [], sorted(names)
         for start in range(0, len(ordered), _NAMES_AT_ONCE):
@@ -97,27 +133,40 @@ class Database(ABC):
         with suppress(*self.errors):
             self.execute("ROLLBACK", ())
 
-    def _create_tables(self) -> None:
+    def _upgrade(self) -> None:
+        """Create the tables, or migrate them, in one transaction."""
+        if not self.may_upgrade:
+            raise StoreError(
+                f"{self.label} has format {self._format()}. Open it once with a program that uses "
+                "this Exeunt, which migrates it."
+                if self._format()
+                else f"{self.label} has no tables of Exeunt's. Check the URL."
+            )
         self.begin_creating()
-        if not self._has_known_format():
-            for table in _TABLES:
-                self.run(f"CREATE TABLE {table}{self.table_options}")
-            self.run(_INDEX)
-            self.run("INSERT INTO exeunt_format VALUES (?)", (FORMAT,))
+        version = self._format()
+        if 0 < version < FORMAT and (users := self.older_users()):
+            raise StoreError(
+                f"{self.label} has format {version}, and is still open in an older Exeunt "
+                f"({users}). Stop every such process, and then open it again to migrate it. "
+                "The store was not changed."
+            )
+        for statements in UPGRADES[version:]:
+            for statement in statements:
+                self.run(statement.format_map(self.spelling))
         self.run("COMMIT")
 
-    def _has_known_format(self) -> bool:
+    def _format(self) -> int:
         if not self.has_tables():
-            return False
+            return 0
         [(version,)] = self.run("SELECT max(version) FROM exeunt_format")
-        if not isinstance(version, int):
+        if not isinstance(version, int) or version < 1:
             raise self.damaged("it has no format version")
         if version > FORMAT:
             raise StoreError(
                 f"{self.label} has format {version}, and this Exeunt reads up to {FORMAT}. "
                 "Upgrade Exeunt. The store was not changed."
             )
-        return True
+        return version
 
     def damaged(self, how: object) -> StoreError:
         return StoreError(f"{self.label} is damaged: {how}. Restore it from a backup.")
@@ -131,6 +180,14 @@ class Database(ABC):
 
     def end_writing(self) -> None:
         """Called after the commit or the rollback, even if `begin_writing` has failed."""
+        return
+
+    def time(self) -> float:
+        """The time by the database's clock, on which all of its users agree."""
+        return time.time()
+
+    def set_clock(self) -> None:
+        """Measure how far `time` must correct this machine's clock."""
         return
 
     def wait_for_unlock(self, owner: int) -> None:
@@ -167,7 +224,15 @@ class Database(ABC):
 
     @abstractmethod
     def begin_creating(self) -> None:
-        """Begin a transaction that shuts out others who would create the tables."""
+        """Begin a transaction that shuts out others who would create or migrate the tables."""
+
+    @abstractmethod
+    def older_users(self) -> str:
+        """Describe the processes that have this store open in format 1, if there are any."""
+
+    @abstractmethod
+    def doorbell(self) -> Doorbell:
+        """This connection's way to hear of mail, which lasts through reconnections."""
 
     @abstractmethod
     def hold_lock(self) -> bool:

@@ -11,3 +11,7 @@ class AlreadyOwned(StoreError):
 
 class Fenced(StoreError):
     """Another writer has taken the stream, so this one's write was refused."""
+
+
+class InboxFull(StoreError):
+    """An inbox has as many messages as it may hold, so this one was not stored."""

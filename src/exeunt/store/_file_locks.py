@@ -16,6 +16,7 @@ The `-owner-` file is the owner's lock on other systems, and the only one that E
 from __future__ import annotations
 
 import os
+import re
 import sqlite3
 import struct
 import sys
@@ -129,6 +130,11 @@ class FileLocks:
         with suppress(OSError):
             path.unlink()
         return False
+
+    def owners_with_files(self) -> list[int]:
+        pattern = re.compile(re.escape(self._path.name) + "-owner-([0-9a-f]{1,16})")
+        found = map(pattern.fullmatch, os.listdir(self._path.parent))
+        return [int(match[1], 16) for match in found if match]
 
     def unlock(self) -> None:
         for descriptor in self._descriptors():

@@ -13,6 +13,10 @@ On PostgreSQL a living process can lose its lock, so an owner also *registers* i
 `_marks`). A taker that finds the lock free need not wait if there is no registration, or if the
 registered process is dead. Otherwise the owner has *lapsed*, and may still be acting.
 
+A suspended process keeps its lock. So a store whose messages are not being handled *probes* their
+owner, with a notice that names no claim. If that stays for `LONGEST_WAIT`, the owner's heartbeat
+has stopped, and the claims that it took on demand may be taken from it.
+
 Notices and registrations are items of streams whose names no one can claim.
 """
 
@@ -44,7 +48,16 @@ _CHECKED_AT_ONCE = 500
 
 _ADD = "INSERT INTO exeunt_items VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _REMOVE = "DELETE FROM exeunt_items WHERE stream = ? AND key = ? AND data = ?"
-_STREAMS = "SELECT name, kind, owner, epoch FROM exeunt_streams WHERE name IN ({}) ORDER BY name"
+_STREAMS = (
+    "SELECT name, kind, owner, epoch, on_demand FROM exeunt_streams WHERE name IN ({})"
+    " ORDER BY name"
+)
+_NEW = "INSERT INTO exeunt_streams (name, kind, epoch) VALUES (?, ?, 0) ON CONFLICT DO NOTHING"
+# An id that was only asked about, or has been deleted, leaves no row.
+_FORGET = "DELETE FROM exeunt_streams WHERE owner = ? AND on_demand = 1 AND name IN ({})" + "".join(
+    f" AND NOT EXISTS (SELECT 1 FROM exeunt_{table} WHERE stream = exeunt_streams.name)"
+    for table in ("states", "records", "items")
+)
 
 OnLost = Callable[[StoreError], Awaitable[object] | None]
 
@@ -56,16 +69,31 @@ class Claim:
         is_held: Its holder may be acting on it, and so must be told if it is lost.
         may_write: Cleared by any failure, after which the stream must be claimed again.
         was_taken: Another writer has claimed the stream since this one did.
+        on_demand: It is held only to handle messages. Taking it never waits for a living owner.
+        follows_crash: The last holder did not release it.
     """
 
-    __slots__ = ("epoch", "is_held", "kind", "loop", "may_write", "name", "on_lost", "was_taken")
+    __slots__ = (
+        "epoch",
+        "follows_crash",
+        "is_held",
+        "kind",
+        "loop",
+        "may_write",
+        "name",
+        "on_demand",
+        "on_lost",
+        "was_taken",
+    )
 
     loop: asyncio.AbstractEventLoop  # of its last `claim()`
 
-    def __init__(self, name: str, kind: str, on_lost: OnLost | None) -> None:
-        self.name, self.kind, self.on_lost = name, kind, on_lost
+    def __init__(
+        self, name: str, kind: str, on_lost: OnLost | None, on_demand: bool = False
+    ) -> None:
+        self.name, self.kind, self.on_lost, self.on_demand = name, kind, on_lost, on_demand
         self.epoch: int | None = None
-        self.is_held = self.may_write = self.was_taken = False
+        self.is_held = self.may_write = self.was_taken = self.follows_crash = False
 
 
 class TakeoverWait(NamedTuple):
@@ -101,12 +129,23 @@ class Lease:
         self._lapsed: dict[tuple[int, str], float] = {}  # when each such owner must have stopped
         self._may_be_registered = self._is_registered = False
         self._has_lock = False  # and every claim has been checked since it was taken
-        self._confirmed_at = time.monotonic()
+        self._confirmed_at = self._checked_at = time.monotonic()
+        self._probes: dict[int, float] = {}  # when each owner was last probed
+        self._uses_demand = False
         self._mutex = threading.Lock()
         self._stopping: Counter[str] = Counter()  # holders that were told, and are not done
         self._tasks: set[asyncio.Future[object]] = set()
 
     # Keeping the lease.
+
+    @property
+    def has_lock(self) -> bool:
+        """Then no earlier session of this store can still commit anything."""
+        return self._has_lock
+
+    def is_current(self) -> bool:
+        """Whether no one else can have begun to act on any of its claims. Safe on any thread."""
+        return time.monotonic() - self._checked_at < TERM
 
     def connect(self) -> None:
         self._has_lock = self._is_registered = False
@@ -127,7 +166,7 @@ class Lease:
         sql = "SELECT key FROM exeunt_items WHERE stream = ? AND data = ?"
         noticed = [name for (name,) in db.run(sql, (_NOTICES, str(db.owner)))]
         self.check({*noticed, *self._next_to_check()})
-        self._has_lock, self._confirmed_at = has_lock, began
+        self._has_lock, self._confirmed_at, self._checked_at = has_lock, began, began
         if stopped := [name for name in noticed if name not in self._stopping]:
             with db.transaction():
                 db.run_many(_REMOVE, [(_NOTICES, name, str(db.owner)) for name in stopped])
@@ -137,7 +176,7 @@ class Lease:
         """Find which of these claims were taken. With `lock`, none can be until the commit."""
         db = self._db
         rows = db.run_for(_STREAMS + db.for_update * lock, names)
-        epochs = {name: epoch for name, _, owner, epoch in rows if owner == db.owner}
+        epochs = {name: epoch for name, _, owner, epoch, _ in rows if owner == db.owner}
         for name in names:
             if (claim := self.claims.get(name)) is None:
                 continue
@@ -188,23 +227,29 @@ class Lease:
         db, names = self._db, sorted(claim.name for claim, _ in wanted)
         verdicts: list[StoreError | TakeoverWait | None] = []
         won: list[tuple[Claim, int]] = []
-        liveness_of = cache(self._liveness_of)
-        self._wait_for_dying([claim.name for claim, take_over in wanted if not take_over])
+        liveness_of = cache(self.liveness_of)
+        patient = [claim for claim, _ in wanted if not claim.on_demand]
+        self._uses_demand = self._uses_demand or len(patient) < len(wanted)
+        self._wait_for_dying([c.name for c, take_over in wanted if not (take_over or c.on_demand)])
         with db.transaction():
             new = sorted((claim.name, claim.kind) for claim, _ in wanted)
-            db.run_many(
-                "INSERT INTO exeunt_streams VALUES (?, ?, NULL, 0) ON CONFLICT DO NOTHING", new
-            )
-            rows = {name: rest for name, *rest in db.run_for(_STREAMS + db.for_update, names)}
+            db.run_many(_NEW, new)
+            lock = db.for_update + db.skip_locked * (not patient)
+            rows = {name: rest for name, *rest in db.run_for(_STREAMS + lock, names)}
             noticed, notices = self._noticed(names), []
             for claim, take_over in wanted:
-                kind, owner, epoch = rows[name := claim.name]
+                if (name := claim.name) not in rows:  # another is writing it just now
+                    verdicts.append(_refuse(claim, claim.kind))
+                    continue
+                kind, owner, epoch, on_demand = rows[name]
                 if owner != db.owner and name in self.claims:
                     self._taken(self.claims[name])
                 if owner is None or owner == db.owner:
                     holder: TakeoverWait | bool = self.claims.get(name, claim) is not claim
                 else:
                     holder = liveness_of(owner)
+                    take_over = take_over or (on_demand and self.is_suspended(owner))
+                claim.follows_crash = owner not in (None, db.owner) and holder is not True
                 if kind != claim.kind or (holder is True and not take_over):
                     verdicts.append(_refuse(claim, kind))
                     continue
@@ -215,8 +260,14 @@ class Lease:
                     holder = TakeoverWait(0)
                 verdicts.append(holder or None)
             db.run_many(_ADD, notices)
-            sql = "UPDATE exeunt_streams SET owner = ?, epoch = epoch + 1 WHERE name IN ({})"
-            db.run_for(sql, [claim.name for claim, _ in won], db.owner)
+            sql = (
+                "UPDATE exeunt_streams SET owner = ?, on_demand = ?, epoch = epoch + 1"
+                " WHERE name IN ({})"
+            )
+            for flag in (0, 1):
+                db.run_for(
+                    sql, [one.name for one, _ in won if one.on_demand == flag], db.owner, flag
+                )
             if won and not self._is_registered:
                 self._register()
             # A commit that raises may still have taken effect, and must then be undone.
@@ -270,11 +321,55 @@ class Lease:
     def write_releases(self) -> None:
         if names := self._unreleased - self.claims.keys():
             with self._db.transaction():
+                if self._uses_demand:
+                    self._db.run_for(_FORGET, names, self._db.owner)
                 sql = "UPDATE exeunt_streams SET owner = NULL WHERE owner = ? AND name IN ({})"
                 self._db.run_for(sql, names, self._db.owner)
         self._unreleased.clear()
 
     # Other owners.
+
+    def probe(self, owner: int) -> None:
+        """Ask a living owner for a sign of life, unless that has been asked lately."""
+        now = time.monotonic()
+        self._probes = {one: at for one, at in self._probes.items() if self._is_open(one, now - at)}
+        if owner not in self._probes:
+            with self._db.transaction():
+                self._db.run(_ADD, _item(_NOTICES, self._probe_key(owner), str(owner)))
+            self._probes[owner] = time.monotonic()
+
+    def is_suspended(self, owner: int) -> bool:
+        """Whether it has left a probe unanswered for so long that it has lost its lease."""
+        if owner not in self._probes or time.monotonic() - self._probes[owner] < LONGEST_WAIT:
+            return False
+        return bool(self._noticed([self._probe_key(owner)]))
+
+    def _is_open(self, owner: int, age: float) -> bool:
+        return age < TERM or bool(self._noticed([self._probe_key(owner)]))
+
+    def _probe_key(self, owner: int) -> str:
+        return f"\t{self._db.owner} probes {owner}"
+
+    def clear_after_the_dead(self) -> None:
+        """Delete the notices and registrations of owners that have ended."""
+        db = self._db
+        sql = "SELECT stream, key, data FROM exeunt_items WHERE stream IN (?, ?)"
+        is_over = cache(lambda owner: owner != db.owner and self.liveness_of(owner) is False)
+        rows = [
+            row
+            for row in db.run(sql, (_NOTICES, _OWNERS))
+            if is_over(int(row[2] if row[0] == _NOTICES else row[1]))
+        ]
+        if rows:
+            with db.transaction():
+                db.run_many(_REMOVE, sorted(rows))
+
+    def stay_registered(self) -> None:
+        """Register even without claims, so that others can tell a lapse from an end."""
+        if self._has_lock and self._db.can_lose_lock and not self._is_registered:
+            with self._db.transaction():
+                self._register()
+            self._is_registered = True
 
     def _wait_for_dying(self, names: list[str]) -> None:
         """Give the owners of these streams a moment to lose their locks, in case they just died.
@@ -287,7 +382,7 @@ class Lease:
                 if not _is_dead(self._registration(owner)):
                     db.wait_for_unlock(owner)
 
-    def _liveness_of(self, owner: int) -> TakeoverWait | bool:
+    def liveness_of(self, owner: int) -> TakeoverWait | bool:
         """`True` if that owner has its lock, `False` if it has ended, or a wait if it lapsed."""
         db = self._db
         if _is_dead(self._registration(owner)):  # even if a fork of it has kept its lock

@@ -9,11 +9,13 @@ import time
 from base64 import b85decode, b85encode
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
+from zlib import crc32
 
 from exeunt import _forks
-from exeunt.store._database import DEADLINE, Database, Row
+from exeunt.store._database import DEADLINE, Database, Doorbell, Row
 from exeunt.store._errors import StoreError
+from exeunt.store._listener import Listener
 
 try:
     import psycopg
@@ -23,6 +25,18 @@ except ImportError:
     raise ImportError(f"A PostgreSQL store needs the extra 'postgres'. {_ADVICE}") from None
 
 _CREATING = int.from_bytes(b"exeunt")
+# The sessions of Exeunt 0.1. Each holds a lock on a random number, as another program might. So it
+# counts only if that number owns a stream, or if the session's last statement could be Exeunt's.
+_OLDER_USERS = (
+    "SELECT pid FROM pg_locks AS held JOIN pg_stat_activity USING (pid)"
+    " WHERE locktype = 'advisory' AND objsubid = 1 AND granted AND mode = 'ExclusiveLock'"
+    " AND datname = current_database() AND pid <> pg_backend_pid() AND classid <> 0"
+    " AND application_name <> 'exeunt'"
+    " AND ((classid::bigint << 32 | objid::bigint) IN (SELECT owner FROM exeunt_streams)"
+    " OR strpos(query, 'exeunt_') > 0"
+    " OR query IN ('SELECT pg_advisory_lock($1::bigint)', 'COMMIT', 'ROLLBACK'))"
+    " ORDER BY pid"
+)
 # With these, each end gives up a machine that has vanished after about 20 s.
 _CLIENT = {
     "connect_timeout": 5,
@@ -31,6 +45,7 @@ _CLIENT = {
     "keepalives_count": 3,
     "tcp_user_timeout": 20_000,
 }
+_IDENTITY = {"client_encoding": "UTF8", "fallback_application_name": "exeunt"}
 _SERVER = {
     "tcp_keepalives_idle": 10,
     "tcp_keepalives_interval": 3,
@@ -43,6 +58,7 @@ _SERVER = {
 _PATIENCE = 5.0  # seconds, for a lock
 _ESCAPED = "\x01"  # prefix of a name that the database's encoding cannot hold; no real name has it
 _BYTES_AT_ONCE = 2**20
+_GOOD_READING = 0.5  # seconds; a slower answer says too little about the server's clock
 
 _inherited: list[object] = []  # psycopg warns of a connection that is dropped while open
 
@@ -55,10 +71,16 @@ class Postgres(Database):
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     begin_reading = "BEGIN ISOLATION LEVEL REPEATABLE READ"
     for_update = " FOR UPDATE"
+    skip_locked = " SKIP LOCKED"
+    spelling: ClassVar[dict[str, str]] = {
+        "table": "",
+        "serial": "BIGSERIAL PRIMARY KEY",
+        "time": "DOUBLE PRECISION",
+    }
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self._settings: dict[str, Any] = _CLIENT | _parse(url) | {"client_encoding": "UTF8"}
+        self._settings: dict[str, Any] = _CLIENT | _parse(url) | _IDENTITY
         self.label = f"The PostgreSQL store {self._settings.get('dbname', '')!r}"
         hosts = str(self._settings.get("host", "")).count(",") + 1
         with suppress(ValueError):  # which connecting reports
@@ -67,6 +89,8 @@ class Postgres(Database):
         self._socket: socket.socket | None = None  # the connection's, for other threads
         self._has_lock = False
         self._narrow_codec: str | None = None
+        self._clock_error = 0.0
+        self._channel = ""
 
     def open(self) -> None:
         _forks.let_go_in_forks(self, Postgres._let_go)
@@ -86,7 +110,12 @@ class Postgres(Database):
 
     def prepare(self) -> None:
         """Pin the `search_path` to the tables' schema, so that no later schema can shadow them."""
-        self.run("SELECT set_config('search_path', quote_ident(?), false)", (self._schema(),))
+        schema = self._schema() or ""
+        self.run("SELECT set_config('search_path', quote_ident(?), false)", (schema,))
+        self._channel = f"exeunt_{crc32(schema.encode()):x}"
+        assert self._connection is not None
+        info = self._connection.info
+        self.place = (info.hostaddr or info.host, info.port, info.dbname, schema)
 
     def close(self) -> None:
         ends = (self._connection, self._socket)
@@ -110,6 +139,9 @@ class Postgres(Database):
     def run_many(self, sql: str, rows: list[Row]) -> None:
         """Run in parts of about 1 MiB, so that the watchdog sees a long write make progress."""
         assert self._connection is not None
+        if len(rows) == 1:  # which is faster without a pipeline
+            self.run(sql, rows[0])
+            return
         part, size = [], 0
         for number, row in enumerate(rows, 1):
             part.append(self._escape(row))
@@ -126,6 +158,23 @@ class Postgres(Database):
     def begin_creating(self) -> None:
         self.run(self.begin)
         self.run("SELECT pg_advisory_xact_lock(?::bigint)", (_CREATING,))
+        if self.has_tables():
+            self.prepare()  # so that new tables go beside the old ones
+
+    def older_users(self) -> str:
+        pids = ", ".join(str(pid) for (pid,) in self.run(_OLDER_USERS))
+        return pids and f"see pid {pids} in pg_stat_activity"
+
+    def doorbell(self) -> Doorbell:
+        return Listener(self, lambda: (self._connection, self._channel))
+
+    def time(self) -> float:
+        return time.time() - self._clock_error
+
+    def set_clock(self) -> None:
+        [(theirs,)] = self.run("SELECT extract(epoch FROM clock_timestamp())::float8")
+        if (took := self.answered_at - self.asked_at) < _GOOD_READING:
+            self._clock_error = time.time() - (time.monotonic() - self.asked_at) + took / 2 - theirs
 
     def hold_lock(self) -> bool:
         """This fails until the server has ended any earlier session of this store."""
@@ -134,9 +183,11 @@ class Postgres(Database):
         return self._has_lock
 
     def is_locked(self, owner: int) -> bool:
-        self.run("SAVEPOINT probe")
-        [(is_free,)] = self.run("SELECT pg_try_advisory_xact_lock_shared(?::bigint)", (owner,))
-        self.run("ROLLBACK TO probe")
+        [(is_free,)] = self.run(
+            "SELECT CASE WHEN pg_try_advisory_lock_shared(?::bigint)"
+            " THEN pg_advisory_unlock_shared(?::bigint) ELSE false END",
+            (owner, owner),
+        )
         return not is_free
 
     def wait_for_unlock(self, owner: int) -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
+from exeunt.store._database import Row
 from exeunt.store._lease import Claim
+from exeunt.store._mail import Message, Note
 
 Kind = Literal["read", "write", "claim", "release", "close"]
 
@@ -19,13 +21,27 @@ Kind = Literal["read", "write", "claim", "release", "close"]
 class Request:
     """One call that is queued for the writer thread.
 
-    `work` is a read's function, a write's statements, or a claim's `take_over`.
+    `work` is a read's function, a write's `Write`, or a claim's `take_over`.
     """
 
     kind: Kind
     claim: Claim | None
     work: Any
     future: asyncio.Future[Any]
+
+
+@dataclass(slots=True)
+class Write:
+    """What is committed together. Its statements may be run in any order.
+
+    Attributes:
+        needs_claim: It is refused unless the request's claim may write.
+    """
+
+    statements: Sequence[tuple[str, Row]] = ()
+    messages: Sequence[Message] = ()
+    notes: Sequence[Note] = ()
+    needs_claim: bool = True
 
 
 Answer = tuple[Request, Any]  # an exception is raised, and anything else is returned
@@ -36,6 +52,8 @@ def in_groups(requests: list[Request]) -> list[list[Request]]:
 
     A group's requests are of one kind, and share a commit.
     """
+    if len(requests) == 1:
+        return [requests]
     rounds: defaultdict[int, defaultdict[Kind, list[Request]]]
     rounds = defaultdict(lambda: defaultdict(list))
     last: dict[str, tuple[int, Kind | None]] = {}

@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet
 
 from exeunt import _forks
 from exeunt.store import _inherited
-from exeunt.store._database import Database, Row
+from exeunt.store._database import Database, Doorbell, Row
 from exeunt.store._errors import StoreError
 from exeunt.store._file_locks import FileLocks, identity_of
+from exeunt.store._poller import Poller
 
 _PATIENCE = 5.0  # seconds to wait for a lock
 _FORK_WAITS = 0.25  # seconds that a fork waits for transactions to end
@@ -30,11 +31,15 @@ class Sqlite(Database):
 
     errors = (sqlite3.Error, OSError)
     begin = "BEGIN IMMEDIATE"
-    table_options = " WITHOUT ROWID"
+    spelling: ClassVar[dict[str, str]] = {
+        "table": " WITHOUT ROWID",
+        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "time": "REAL",
+    }
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._path = Path(path).resolve()
+        self.place = self._path = Path(path).resolve()
         self.label = f"The store {str(self._path)!r}"
         self._connection: sqlite3.Connection | None = None
         self._locks = FileLocks(self._path)
@@ -43,6 +48,8 @@ class Sqlite(Database):
         self._is_writing = False
 
     def open(self) -> None:
+        if not (self.may_upgrade or self._path.exists()):
+            raise StoreError(f"{self.label} does not exist. Check the URL.")
         _open.add(self)
         _forks.let_go_in_forks(self, Sqlite._let_go)
         _inherited.close(self._path, self.label, lambda: _wait_until(self._locks.keep_log))
@@ -141,6 +148,16 @@ class Sqlite(Database):
     def begin_creating(self) -> None:
         self._use_wal()
         self.run(self.begin)
+
+    def older_users(self) -> str:
+        """Each has had an `-owner-` file from the start. A newer one makes its own only later."""
+        count = sum(map(self._locks.is_held_by, self._locks.owners_with_files()))
+        return f"{count} of the -owner- files beside it {'are' if count > 1 else 'is'} locked" * (
+            count > 0
+        )
+
+    def doorbell(self) -> Doorbell:
+        return Poller(self, lambda: self._locks.last_commit() or self.run("PRAGMA data_version"))
 
     def hold_lock(self) -> bool:
         self._locks.keep_owner_file(self.owner)

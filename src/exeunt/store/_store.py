@@ -10,6 +10,7 @@ from typing import Self, final
 from exeunt.store._database import Database
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, OnLost
+from exeunt.store._postbox import Addressee
 from exeunt.store._sqlite import Sqlite
 from exeunt.store._stream import Stream, check_name
 from exeunt.store._writer import WriterThread
@@ -26,11 +27,12 @@ class Store:
     def __init__(self, url: str) -> None:
         self._database = _database(url)
         self._opened: WriterThread | None = None
+        self._addressee: Addressee | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened is not None:
             raise RuntimeError("A store can be entered only once. Make a new one.")
-        self._opened = writer = WriterThread(self._database)
+        self._opened = writer = WriterThread(self._database, self._addressee)
         try:
             await writer.submit("read", None, lambda: None)  # which connects
         except BaseException:

@@ -13,6 +13,7 @@ from zlib import crc32
 from exeunt.store._database import Row
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim
+from exeunt.store._requests import Write
 from exeunt.store._values import encode
 from exeunt.store._writer import WriterThread
 
@@ -88,7 +89,7 @@ class Stream:
         for one, value in put.items() if put else ():
             if one not in gone:
                 statements.append((_PUT, (name, check_name(one), *_encode(value))))
-        return self._writer.submit("write", self._claim, statements)
+        return self._writer.submit("write", self._claim, Write(statements))
 
     async def read(self, upto: int | None = None) -> tuple[Any, dict[int, Any]]:
         """Return the last checkpoint up to `upto`, or `None`, and the records from it to `upto`."""
@@ -156,10 +157,10 @@ class Stream:
         return values
 
 
-def check_name(name: object) -> str:
+def check_name(name: object, what: str = "an id") -> str:
     if not (isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()):
         advice = f"Give a string of 1 to {LONGEST_NAME} printable characters."
-        raise ValueError(f"{name!r:.300} cannot be an id. {advice}")
+        raise ValueError(f"{name!r:.300} cannot be {what}. {advice}")
     return name
 
 

@@ -45,7 +45,7 @@ def encode(value: object, what: str = "A value") -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise Unstorable(f"{what} cannot be stored, since it is not JSON: {error}") from None
     if len(text) > LARGEST and not checked:
-        raise _too_large(what)
+        raise too_large(what)
     return text
 
 
@@ -127,7 +127,7 @@ class _Estimate:
             else:
                 self._size += len(item) if isinstance(item, str) else 1
             if self._size > LARGEST:
-                raise _too_large(self._what)
+                raise too_large(self._what)
         if depth + tallest - 1 > DEEPEST:
             raise self._too_deep()
         return tallest
@@ -146,7 +146,7 @@ class _Estimate:
             return item
         if is_dataclass(kind):
             return [getattr(item, field.name, None) for field in fields(item)]
-        return None
+        return list(vars(item).values()) if hasattr(kind, "__pydantic_fields__") else None
 
     def _too_deep(self) -> OverLimit:
         return OverLimit(
@@ -155,7 +155,7 @@ class _Estimate:
         )
 
 
-def _too_large(what: str) -> OverLimit:
+def too_large(what: str) -> OverLimit:
     return OverLimit(
         f"{what} cannot be stored, since it is over the limit of {LARGEST:,} bytes. "
         "Keep it elsewhere, and store where it is."

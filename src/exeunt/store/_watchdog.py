@@ -24,12 +24,12 @@ class Watchdog:
         self._check = check
         self._progress = progress
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="exeunt watchdog", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name="exeunt watchdog", daemon=True)
+        self.thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join()
+        self.thread.join()
 
     def _run(self) -> None:
         last = quiet_until = time.monotonic()

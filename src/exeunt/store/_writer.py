@@ -17,7 +17,8 @@ from exeunt.store import _lease
 from exeunt.store._database import DEADLINE, Database, Row
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, Lease, TakeoverWait
-from exeunt.store._requests import Answer, Kind, Request, in_groups, resolve_futures
+from exeunt.store._postbox import Addressee, Postbox
+from exeunt.store._requests import Answer, Kind, Request, Write, in_groups, resolve_futures
 from exeunt.store._watchdog import Watchdog
 
 _LARGEST_BATCH = 500
@@ -38,11 +39,15 @@ class WriterThread:
     watchdog fails them if the database does not answer. Each request is answered once, by whichever
     thread takes it out of `_unanswered`. One that has been answered is not begun, unless it is a
     release or the close.
+
+    Args:
+        addressee: Makes this store send and receive mail.
     """
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, addressee: Addressee | None = None) -> None:
         self.database = database
-        self._lease = Lease(database, self._heartbeat_now)
+        self.lease = Lease(database, self._heartbeat_now)
+        self.postbox = None if addressee is None else Postbox(database, self.lease, addressee)
         self._queue: SimpleQueue[Request | None] = SimpleQueue()
         self._unanswered: dict[Request, bool] = {}
         self._waiting: dict[Request, TakeoverWait] = {}  # claims whose previous holders may act
@@ -54,6 +59,7 @@ class WriterThread:
         _forks.let_go_in_forks(self, lambda writer: setattr(writer, "_forked", True))
         self._watchdog = Watchdog(self._keep_deadlines, lambda: database.answered_at)
         self._thread = threading.Thread(target=self._serve, name="exeunt store", daemon=True)
+        self.threads = (self._thread, self._watchdog.thread)
         try:
             self._thread.start()
         except RuntimeError:
@@ -75,7 +81,7 @@ class WriterThread:
             self._answer([(request, timeout_error)])
         elif self._is_down and kind in ("release", "close"):
             self._answer([(request, None)])  # neither is worth the wait for a connection
-        self._queue.put(request)
+        self._put(request)
         return request.future
 
     async def close(self) -> None:
@@ -96,7 +102,12 @@ class WriterThread:
 
     def _heartbeat_now(self) -> None:
         self._heartbeat_at = 0
-        self._queue.put(None)
+        self._put(None)
+
+    def _put(self, request: Request | None) -> None:
+        self._queue.put(request)
+        if self.postbox is not None:
+            self.postbox.doorbell.wake()
 
     def _answer(self, answers: Iterable[Answer]) -> None:
         resolve_futures([answer for answer in answers if self._unanswered.pop(answer[0], False)])
@@ -107,7 +118,7 @@ class WriterThread:
     # On the watchdog's thread.
 
     def _keep_deadlines(self) -> None:
-        self._lease.lapse_if_due()
+        self.lease.lapse_if_due()
         db, since = self.database, self._busy_since
         deadline = DEADLINE if db.is_connected else db.connect_deadline
         if since is not None and time.monotonic() - max(since, db.answered_at) > deadline:
@@ -129,12 +140,23 @@ class WriterThread:
                 if group[0].kind != "close":
                     self._keep_lease()
                 self._serve_group(group)
+            postbox = self.postbox
+            if postbox is not None and self.database.is_connected and postbox.is_due():
+                self._attempt(postbox.collect)
+        if self.postbox is not None:
+            self.postbox.doorbell.close()
         self._watchdog.stop()
 
     def _next_batch(self) -> list[Request]:
-        due = min(self._heartbeat_at, self._poll_at) - time.monotonic()
+        now, postbox = time.monotonic(), self.postbox
+        due = min(self._heartbeat_at, self._poll_at, now + _lease.HEARTBEAT)
         try:
-            batch = [self._queue.get(timeout=min(max(0, due), _lease.HEARTBEAT))]
+            if postbox is not None and self.database.is_connected:
+                batch = [
+                    postbox.doorbell.wait(self._queue, max(0, min(due, postbox.sweep_at) - now))
+                ]
+            else:
+                batch = [self._queue.get(timeout=max(0, due - now))]
         except Empty:
             return []
         while len(batch) < _LARGEST_BATCH and not self._queue.empty():
@@ -145,7 +167,7 @@ class WriterThread:
         if time.monotonic() >= self._heartbeat_at:
             self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
             if self.database.is_connected:
-                self._attempt(self._lease.heartbeat)
+                self._attempt(self.lease.heartbeat)
             elif not self._closing:
                 self._attempt(lambda: None)  # which connects
         if time.monotonic() >= self._poll_at:
@@ -195,9 +217,9 @@ class WriterThread:
             explained.__cause__ = error
             self._is_down = not db.is_connected
             if self._is_down:
-                pause = _RECONNECT_EVERY if self._lease.claims else _lease.HEARTBEAT
+                pause = _RECONNECT_EVERY if self.lease.claims else _lease.HEARTBEAT
                 self._heartbeat_at = time.monotonic() + pause
-            elif work == self._lease.heartbeat:  # or a slow one would precede each request
+            elif work == self.lease.heartbeat:  # or a slow one would precede each request
                 self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
             if is_outage and time.monotonic() - began > _SLOW:
                 self._fail_unanswered(explained, "close", *(() if self._is_down else ["read"]))
@@ -215,38 +237,54 @@ class WriterThread:
         while True:
             try:
                 if connects := not db.is_connected:
-                    self._lease.connect()
+                    if self.postbox is not None:
+                        self.postbox.is_listening = False
+                    self.lease.connect()
                 elif is_retry:
                     db.run("SELECT 1")  # which no lock holds up, so it confirms the lease
                 if connects or is_retry:
                     self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
-                    self._lease.heartbeat()
+                    self.lease.heartbeat()
+                if self.postbox is not None and not self.postbox.is_listening and not self._closed:
+                    self.postbox.listen()
                 return work()
             except db.errors as error:
                 if not (is_retry := db.is_worth_retrying(error, time.monotonic() - began)):
                     raise
 
     def _write(self, group: list[Request]) -> list[StoreError | None]:
-        db, claims = self.database, [_claim_of(request) for request in group]
+        db, lease = self.database, self.lease
         with db.transaction():
-            self._lease.check({claim.name for claim in claims}, lock=True)
-            refusals = {claim: self._lease.refusal(claim) for claim in claims}
+            lease.check({_claim_of(one).name for one in group if one.work.needs_claim}, lock=True)
+            refusals = [
+                lease.refusal(_claim_of(one)) if one.work.needs_claim else None for one in group
+            ]
+            outgoing = None
+            if self.postbox is not None and any(o.work.messages or o.work.notes for o in group):
+                outgoing = self.postbox.outgoing([m for one in group for m in one.work.messages])
             # Statements are grouped by their text, in rounds, so that a stream's keep their order.
             rounds: defaultdict[int, dict[str, list[Row]]] = defaultdict(dict)
-            seen: dict[Claim, int] = {}
-            for request, claim in zip(group, claims, strict=True):
-                if refusals[claim] is None:
-                    seen[claim] = index = seen.get(claim, -1) + 1
+            seen: dict[Claim | None, int] = {}
+            for number, request in enumerate(group):
+                write: Write = request.work
+                if outgoing is not None and refusals[number] is None:
+                    refusals[number] = outgoing.admit(write.messages, write.notes)
+                if refusals[number] is None and write.statements:
+                    seen[request.claim] = index = seen.get(request.claim, -1) + 1
                     statements = rounds[index]
-                    for sql, row in request.work:
+                    for sql, row in write.statements:
                         statements.setdefault(sql, []).append(row)
+            if outgoing is not None:
+                outgoing.write()  # first, since a statement may withdraw one of its messages
             for statements in rounds.values():
                 for sql, rows in statements.items():
                     db.run_many(sql, rows)
-        return [refusals[claim] for claim in claims]
+        if outgoing is not None:
+            outgoing.committed()
+        return refusals
 
     def _claim(self, group: list[Request]) -> list[StoreError | TakeoverWait | None]:
-        verdicts = self._lease.take([(_claim_of(request), request.work) for request in group])
+        verdicts = self.lease.take([(_claim_of(request), request.work) for request in group])
         for request, verdict in zip(group, verdicts, strict=True):
             if isinstance(verdict, TakeoverWait):
                 self._waiting[request] = verdict
@@ -257,7 +295,7 @@ class WriterThread:
 
     def _finish_waits(self) -> None:
         waits = {_claim_of(request): wait for request, wait in self._waiting.items()}
-        over = self._attempt(self._lease.finish_waits, waits) if waits else {}
+        over = self._attempt(self.lease.finish_waits, waits) if waits else {}
         if isinstance(over, _Failure):
             over = dict.fromkeys(waits, over.error)
         answers = [(one, over[one.claim]) for one in self._waiting if one.claim in over]
@@ -266,27 +304,29 @@ class WriterThread:
             if refusal is None:
                 self._grant(request)
             else:
-                self._lease.release(_claim_of(request))
+                self.lease.release(_claim_of(request))
         self._answer(answers)
 
     def _grant(self, request: Request) -> None:
         claim = _claim_of(request)
-        if request in self._unanswered and self._lease.claims.get(claim.name) is claim:
-            self._lease.grant(claim)
+        if request in self._unanswered and self.lease.claims.get(claim.name) is claim:
+            self.lease.grant(claim)
         elif not claim.is_held:  # its caller has been told that it failed, or has released it
-            self._lease.release(claim)
+            self.lease.release(claim)
 
     def _release(self, group: list[Request]) -> None:
         for request in group:
-            self._lease.release(_claim_of(request))
+            self.lease.release(_claim_of(request))
         if self.database.is_connected and any(request in self._unanswered for request in group):
-            self._attempt(self._lease.write_releases)
+            self._attempt(self.lease.write_releases)
         self._answer((request, None) for request in group)
 
     def _close(self, request: Request) -> None:
         self._closed = True
         if self.database.is_connected:
-            self._attempt(self._lease.end)
+            self._attempt(self.lease.end)
+        if self.database.is_connected and self.postbox is not None:
+            self._attempt(self.postbox.end)
         self._busy_since = time.monotonic()
         try:
             with self.database.in_use():
@@ -307,5 +347,5 @@ def _require_reclaim(failed: list[Request]) -> None:
     A write that failed may have committed, so its writer must read before it writes again.
     """
     for request in failed:
-        if request.kind == "write":
+        if request.kind == "write" and request.work.needs_claim:
             _claim_of(request).may_write = False

@@ -1,8 +1,8 @@
 """Converts a task to an item of the store, and back.
 
-Format 1 has a fixed set of keys, since Exeunt 0.1 refuses any other. So an unfinished task, which
-has no result yet, stores the fields in `_WHILE_UNFINISHED` under "result". And truncation has no
-flag: output that was cut is stored with one character more than a task shows.
+An item has the same keys as in format 1. So an unfinished task, which has no result yet, stores the
+fields in `_WHILE_UNFINISHED` under "result". And truncation has no flag: output that was cut is
+stored with one character more than a task shows.
 """
 
 from __future__ import annotations

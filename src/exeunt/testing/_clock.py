@@ -6,12 +6,13 @@ import asyncio
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from heapq import heappop, heappush
 from math import inf
 from typing import Any
 
+from exeunt import _wall_clock
 from exeunt.testing._idle import IdleDetector
 
 # Real seconds for which the clock waits on threads that show no sign of life.
@@ -66,6 +67,8 @@ class _Clock:
         self._known_threads = set(threading.enumerate())
         self._seen_threads: set[threading.Thread] = set()
         self._executing: set[asyncio.Future[Any]] = set()
+        self._epoch = time.time()
+        self._awaited: set[asyncio.Future[Any]] = set()
         self._wait_left = _THREAD_TIMEOUT
         self._woken_by_thread = False  # the loop may not have seen that thread's callback yet
         self._call_soon_threadsafe = loop.call_soon_threadsafe
@@ -82,6 +85,17 @@ class _Clock:
             run_in_executor=self._execute,
             _timer_handle_cancelled=lambda handle: None,
         )
+        _wall_clock.replace(loop, self)
+
+    def wall_time(self) -> float:
+        return self._epoch + self._now
+
+    def ignore(self, threads: Iterable[threading.Thread]) -> None:
+        self._known_threads.update(threads)
+
+    def wait_for(self, future: asyncio.Future[Any]) -> None:
+        self._awaited.add(future)
+        future.add_done_callback(self._awaited.discard)
 
     def _call_at(
         self,
@@ -145,7 +159,7 @@ class _Clock:
         if self._woken_by_thread:  # read after `at_work`, so as not to miss a thread's last call
             self._woken_by_thread = False
             when = self._now
-        elif at_work and self._wait_left > 0:
+        elif self._awaited or (at_work and self._wait_left > 0):
             time.sleep(_POLL)
             self._wait_left -= _POLL
             when = min(when, self._now + _POLL)

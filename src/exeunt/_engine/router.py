@@ -1,0 +1,529 @@
+"""Sends each call to its stream, here or through the store, and decides which streams are here."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import json
+import secrets
+import time
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, suppress
+from contextvars import copy_context
+from threading import get_ident
+from typing import Any
+from weakref import WeakSet
+
+from exeunt import (
+    Actor,
+    ActorStopped,
+    ActorStuck,
+    AskTimeout,
+    Context,
+    Deadlock,
+    Deferred,
+    Exit,
+    ExitReason,
+    Job,
+    Ref,
+    Shutdown,
+    Spec,
+    System,
+    concurrent,
+    raises,
+)
+from exeunt._engine import rows
+from exeunt._engine.backlog import Delivery
+from exeunt._engine.call import Call
+from exeunt._engine.slot import Kind, Slot
+from exeunt._engine.turns import Turns, is_remote, message_of
+from exeunt._wall_clock import virtual_clock_of
+from exeunt.store import Store, StoreError, _requests
+from exeunt.store._lease import Claim
+from exeunt.store._mail import Note
+from exeunt.store._postbox import News, label_of
+from exeunt.store._requests import Write
+
+_DEADLOCK_AFTER = 0.25  # seconds, by when a turn that does not await its ask has mostly ended
+_MAIL_TAKES = 0.25  # seconds for which a virtual clock keeps to real time after mail is sent
+_ELSEWHERE_FOR = 0.5  # seconds for which calls follow one that went through the store
+_MOST_REMEMBERED = 10_000
+
+_open: WeakSet[Router] = WeakSet()
+
+
+class Router:
+    """One kind of stream, in one process, over a store of its own.
+
+    It has two actors. The inner one, `Front`, takes the calls, which gives callers a `Reply` or a
+    `ReplyStream` on any thread, and is the parent of the activations. The outer one stops first,
+    and in its `on_stop` the running turns finish, so they can still use the inner.
+
+    Attributes:
+        is_host: It takes streams that have work and no owner.
+        callers: For each store, how many of its requests are running here.
+    """
+
+    def __init__(
+        self, system: System, layer: Kind, url: str, idle: float | None, limit: int, host: bool
+    ) -> None:
+        self._system = system
+        self.layer = layer
+        self.kind, self.version = layer.name, layer.version
+        self._store = Store(url)
+        self._store._addressee = self
+        self.database = self._store._database
+        self._idle_for, self._limit = idle, limit
+        self.is_host = self._may_host = host
+        self.is_open = self.is_closing = False
+        self.callers: Counter[int] = Counter()
+        self.ids = itertools.count(secrets.randbits(62))  # of messages
+        self._slots: dict[str, Slot] = {}
+        self._calls: dict[int, Call] = {}  # that are open, by their messages' ids
+        self._active: dict[Slot, Ref[Any] | None] = {}  # that have an actor, and are not leaving
+        self._by_actor: dict[Ref[Any], Slot] = {}
+        self._idle: OrderedDict[Slot, float] = OrderedDict()  # since when, oldest first
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._elsewhere: dict[str, float] = {}
+        self._waking: set[Slot] = set()  # that a sweep has named, until their claims are settled
+        self._has_woken_any = False
+        self._next_due: tuple[float, asyncio.TimerHandle] | None = None
+        self._emptied: asyncio.Future[None] | None = None
+
+    # Opening and closing.
+
+    async def open(self) -> None:
+        self.loop, self._thread = asyncio.get_running_loop(), get_ident()
+        self._clock = virtual_clock_of(self.loop)
+        self.now: Callable[[], float] = _real_time if self._clock is None else self._clock.wall_time
+        name = self.kind.rpartition(" ")[2]
+        spec = type(f"{name}Host", (_Host,), {}).spec(self, name)  # type: ignore[attr-defined]
+        await self._store.__aenter__()
+        try:
+            writer = self._store._writer
+            assert writer.postbox is not None
+            self.lease, self.postbox, self.owner = writer.lease, writer.postbox, self.database.owner
+            if self._clock is not None:
+                self._clock.ignore(writer.threads)
+            host = await self._system.spawn(spec.options(shutdown_timeout=None))
+        except BaseException:
+            self.is_closing = True
+            await self._store.__aexit__(None, None, None)
+            raise
+        self._host: Ref[_Host] = host
+        self._closed = asyncio.create_task(self._close_store())
+        self.is_open = True
+        _open.add(self)
+        self._sweep()
+
+    async def close(self) -> None:
+        if self._store._writer._forked:
+            return
+        self._host.stop(Shutdown())
+        await asyncio.shield(self._closed)
+
+    async def _close_store(self) -> None:
+        """That frees the claims, so it waits until nothing that they were for is running."""
+        try:
+            with suppress(ActorStuck):
+                await self._host.wait_settled()
+        finally:
+            self.is_open, self.is_host, self.is_closing = False, False, True
+            _open.discard(self)
+            for timer in (self._idle_timer, self._next_due and self._next_due[1]):
+                if timer is not None:
+                    timer.cancel()
+            await self._store.__aexit__(None, None, None)
+
+    async def wind_down(self) -> None:
+        """Let the running turns finish, release every claim, and end the calls that are left."""
+        await self.front.ask(Front.nothing)  # by which every call so far has been routed
+        self.is_closing, self.is_host = True, False
+        for slot in list(self._slots.values()):
+            slot.close()
+        while self._slots:
+            self._emptied = self.loop.create_future()
+            await self._emptied
+        with suppress(StoreError):
+            await self.submit("read", None, tuple)  # after the sends that are being stored
+        self.is_open = False
+        for call in list(self._calls.values()):
+            may_have_run = call.withdraw is not None and call.withdraw(call)
+            call.fail(self.closing_error(call, may_have_run=may_have_run))
+
+    def is_served_while_closing(self, call: Call) -> bool:
+        return call.message.mode == "send" or (call.asker is not None and call.asker.is_open)
+
+    def closing_error(self, call: Call, *, may_have_run: bool) -> ActorStopped:
+        text = (
+            f"This process has stopped serving {label_of(call.message.stream)}, as it is closing."
+        )
+        return ActorStopped(text, reason=Shutdown(), may_have_run=may_have_run)
+
+    # The store.
+
+    def submit(
+        self, kind: _requests.Kind, claim: Claim | None, work: Any = None
+    ) -> asyncio.Future[Any]:
+        try:
+            future = self._store._writer.submit(kind, claim, work)
+        except StoreError as error:
+            (future := self.loop.create_future()).set_exception(error)
+        if self._clock is not None:
+            self._clock.wait_for(future)
+            if kind == "write" and (work.messages or work.notes):
+                self._clock.wait_for(heard := self.loop.create_future())
+                self.loop.call_later(_MAIL_TAKES, heard.set_result, None)
+        return future
+
+    def read(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
+        """Run `work` on the writer thread, for a caller on any loop."""
+        on_loop = self._thread == get_ident()
+        return (self.submit if on_loop else self._store._writer.submit)("read", None, work)
+
+    def locate(self, stream: str) -> tuple[bool, int]:
+        """On the writer thread: whether another process has the stream, and its state's version."""
+        owner, version = rows.read_owner(self.database, stream)
+        return self.postbox.is_hosting(owner), version
+
+    def call_on_loop(self, function: Callable[..., object], *args: Any) -> None:
+        if self._thread == get_ident():
+            function(*args)
+        else:
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(function, *args)
+
+    async def hear_neighbours(self) -> None:
+        """Have this process's other kinds collect their mail, before an entity starts here.
+
+        What it has sent from its last process then comes before what it asks from this one.
+        """
+        place = self.database.place
+        routers = [
+            one
+            for one in _open
+            if one.kind != self.kind and one.loop is self.loop and one.database.place == place
+        ]
+        for collected in [one.submit("read", None, one.postbox.collect) for one in routers]:
+            with suppress(StoreError):
+                await collected
+
+    # Calls.
+
+    def route(self, call: Call) -> None:
+        message, asker = call.message, call.asker
+        call.router, call.on_over, call.context = self, self._call_is_over, copy_context()
+        self._calls[message.id] = call
+        if not self.is_open or (self.is_closing and not self.is_served_while_closing(call)):
+            call.fail(self.closing_error(call, may_have_run=False))
+            return
+        if message.mode != "stream":
+            call.start_clock(self.expire)
+        if message.mode != "send":
+            if call.timeout is not None:
+                message.deadline = time.monotonic() + call.timeout
+            if asker is not None and asker.is_open:
+                asker.waits.add(call)
+        if (slot := self._slots.get(message.stream)) is not None:
+            slot.accept(call)
+        elif message.mode == "send":
+            self.post(call, lambda error: self.wake(message.stream))
+        elif not self._may_host or self._elsewhere.get(message.stream, 0) > time.monotonic():
+            self.post(call)
+        else:
+            self._new_slot(message.stream).accept(call)
+
+    def post(
+        self,
+        call: Call,
+        then: Callable[[BaseException | None], object] | None = None,
+        where: str = "is in another process, or no process hosts it",
+    ) -> None:
+        """Make the call a row of its stream's inbox."""
+        message = call.message
+
+        def posted(future: asyncio.Future[None]) -> None:
+            error: Any = future.exception()
+            if then is not None:
+                then(error)
+            if error is not None:
+                call.fail(error)
+            elif message.mode == "send":
+                call.finish()
+
+        call.arguments, call.explain = None, lambda: where
+        call.withdraw, call.acknowledge = self._withdraw_row, self._acknowledge
+        self._write(message.stream, Write((), [message], (), False)).add_done_callback(posted)
+
+    def expire(self, call: Call) -> None:
+        message, doing = call.message, call.explain() if call.explain else "is starting"
+        may_have_run = call.withdraw is not None and call.withdraw(call)
+        what = {"send": "store", "stream": "yield an item of"}.get(message.mode, "answer")
+        advice = "Set its ask_timeout, or use ref.with_timeout()."
+        if message.chain is not None:
+            advice += " This was asked from a turn: entities that wait on each other never answer."
+        text = (
+            f"{label_of(message.stream)} did not {what} {message.method}() in {call.timeout:g} s; "
+            f"it {doing}. {advice}"
+        )
+        call.fail(AskTimeout(text, may_have_run=may_have_run))
+
+    def watch_for_deadlock(self, turns: Turns, delivery: Delivery) -> None:
+        if delivery.message is not None and delivery.message.chain and turns.turn is not None:
+            self.loop.call_later(_DEADLOCK_AFTER, self._refuse_if_deadlocked, turns, delivery)
+
+    def _refuse_if_deadlocked(self, turns: Turns, delivery: Delivery) -> None:
+        """Follow what the stream's turn waits for, here, to one of those that wait for this."""
+        message = message_of(delivery)
+        waiting = (message.chain or "").split("\n")
+        if turns.loss or delivery.has_begun or delivery.is_cancelled or delivery.is_ending:
+            return
+        if delivery.id not in turns.backlog.known:
+            return
+        seen, frontier = {turns}, [turns]
+        while frontier:
+            one = frontier.pop()
+            for call in one.turn.waits if one.turn is not None else ():
+                if call.message.stream in waiting or one.stream in waiting:
+                    names = dict.fromkeys((*waiting, turns.stream))
+                    cycle = " → ".join(map(label_of, (*names, call.message.stream)))
+                    text = f"{message.method}() would wait for ever, in a cycle of turns: {cycle}."
+                    turns.refuse(delivery, Deadlock(f"{text} Make one of those asks a send."))
+                    return
+                slot = call.router._slots.get(call.message.stream)
+                if slot is not None and slot.turns is not None and slot.turns not in seen:
+                    seen.add(slot.turns)
+                    frontier.append(slot.turns)
+
+    def _call_is_over(self, call: Call) -> None:
+        del self._calls[call.message.id]
+
+    def _write(self, stream: str, write: Write) -> asyncio.Future[None]:
+        return self.submit("write", Claim(stream, self.kind, None), write)  # for the order alone
+
+    def _tell(self, note: Note, *statements: rows.Statement) -> None:
+        written = self._write(note.stream, Write(statements, (), [note], False))
+        written.add_done_callback(lambda future: future.exception())
+
+    def _withdraw_row(self, call: Call) -> bool:
+        message = call.message
+        if message.mode != "send":
+            note = Note(None, self.owner, message.stream, message.id, "cancel")
+            self._tell(note, rows.delete_message(message))
+        return True
+
+    def _acknowledge(self, call: Call, count: int, size: int) -> None:
+        if not call.is_over:
+            stream, data = call.message.stream, json.dumps([count, size])
+            self._tell(Note(None, self.owner, stream, call.message.id, "read", data))
+
+    # Mail.
+
+    def receive(self, news: News) -> None:
+        """On the writer thread."""
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(self._receive, news)
+
+    def _receive(self, news: News) -> None:
+        if not self.is_open:
+            return
+        for stream, id, *_ in news.arrivals:
+            if (slot := self._slots.get(stream)) is None:
+                self.wake(stream)
+            else:
+                slot.arrived(id, news.messages.get(id))
+        for note in news.notes:
+            self._take_note(note)
+        for stream in news.unhosted:
+            is_new = stream not in self._slots
+            if (slot := self.wake(stream)) is not None and is_new and news.has_more:
+                self._waking.add(slot)
+        if news.next_due is not None:
+            self.expect_reminder(news.next_due)
+        for turns in [slot.turns for slot in self._slots.values()] if news.departed else ():
+            for delivery in list(turns.running) if turns is not None else ():
+                if turns and is_remote(delivery) and message_of(delivery).sender in news.departed:
+                    turns.cancel(delivery)
+
+    def _take_note(self, note: Note) -> None:
+        if note.what in ("cancel", "read"):
+            slot = self._slots.get(note.stream)
+            turns = None if slot is None else slot.turns
+            if turns is not None and (delivery := turns.backlog.known.get(note.id)) is not None:
+                if note.what == "cancel":
+                    turns.cancel(delivery)
+                else:
+                    turns.acknowledge(delivery, *json.loads(note.data))
+        elif (call := self._calls.get(note.id)) is not None:
+            call.receive(note.what, note.data)
+        elif note.what == "item":  # its producer may have missed that the reader has left
+            self._tell(Note(note.sender, self.owner, note.stream, note.id, "cancel"))
+
+    def arrived(self, stream: str, id: int) -> None:
+        """A turn in this process has committed a message for one of this router's streams."""
+        if (slot := self._slots.get(stream)) is None:
+            self.wake(stream)
+        else:
+            slot.arrived(id, None, is_own=True)
+
+    # Waking.
+
+    def wake(self, stream: str) -> Slot | None:
+        if not (self.is_host and self.is_open):
+            return None
+        slot = self._slots.get(stream) or self._new_slot(stream)
+        slot.want()
+        return slot
+
+    def found_elsewhere(self, stream: str) -> None:
+        if len(self._elsewhere) > _MOST_REMEMBERED:
+            self._elsewhere.clear()
+        self._elsewhere[stream] = time.monotonic() + _ELSEWHERE_FOR
+
+    def claim_is_settled(self, slot: Slot, *, is_won: bool) -> None:
+        """A sweep names only so many. Once those have owners, the next sweep gives the next."""
+        if is_won:
+            self._elsewhere.pop(slot.stream, None)
+        if slot in self._waking:
+            self._waking.remove(slot)
+            self._has_woken_any = self._has_woken_any or is_won
+            if not self._waking and self._has_woken_any:
+                self._has_woken_any = False
+                self._sweep()
+
+    def expect_reminder(self, due: float) -> None:
+        if self.is_host and (self._next_due is None or due < self._next_due[0]):
+            if self._next_due is not None:
+                self._next_due[1].cancel()
+            seconds = max(0, due - self.now()) + 0.001
+            self._next_due = due, self.loop.call_later(seconds, self._reminder_is_due)
+
+    def _reminder_is_due(self) -> None:
+        self._next_due = None
+        self._sweep()
+
+    def _sweep(self) -> None:
+        if self.is_host:
+            swept = self.submit("read", None, self.postbox.sweep)
+            swept.add_done_callback(lambda future: future.exception())
+
+    # Slots and their actors.
+
+    def _new_slot(self, stream: str) -> Slot:
+        slot = self._slots[stream] = Slot(self, stream)
+        self.context.copy().run(self._ctx.start_job, slot.run(), _unless_stuck)
+        return slot
+
+    def forget(self, slot: Slot) -> None:
+        del self._slots[slot.stream]
+        if not self._slots and self._emptied is not None and not self._emptied.done():
+            self._emptied.set_result(None)
+
+    async def spawn(self, slot: Slot, spec: Spec[Any]) -> None:
+        self._active[slot] = None
+        self._make_room()
+        try:
+            ref = await self._ctx.spawn(spec)
+        except BaseException:
+            self.is_leaving(slot)
+            raise
+        if ref.is_alive:
+            self._by_actor[ref] = slot
+
+    def actor_ended(self, ref: Ref[Any]) -> None:
+        if (slot := self._by_actor.pop(ref, None)) is not None:
+            slot.wake()
+
+    def is_busy(self, slot: Slot) -> None:
+        self._idle.pop(slot, None)
+
+    def is_idle(self, slot: Slot) -> None:
+        if slot in self._active and slot not in self._idle:
+            self._idle[slot] = self.loop.time()
+            if len(self._active) > self._limit:
+                self._make_room()
+            if self._idle_timer is None and self._idle_for is not None:
+                self._idle_timer = self.loop.call_later(self._idle_for, self._put_idle_away)
+
+    def is_leaving(self, slot: Slot) -> None:
+        self._idle.pop(slot, None)
+        self._active.pop(slot, None)
+
+    def _make_room(self) -> None:
+        while len(self._active) > self._limit and self._idle:
+            self.is_leaving(slot := next(iter(self._idle)))
+            slot.put_away("limit")
+
+    def _put_idle_away(self) -> None:
+        assert self._idle_for is not None
+        self._idle_timer = None
+        while self._idle:
+            slot, since = next(iter(self._idle.items()))
+            if (left := since + self._idle_for - self.loop.time()) > 1e-6:
+                self._idle_timer = self.loop.call_later(left, self._put_idle_away)
+                return
+            self.is_leaving(slot)
+            slot.put_away("idle")
+
+    def attach(self, ctx: Context[Front]) -> None:
+        self._ctx, self.front, self.context = ctx, ctx.ref, copy_context()
+
+
+class Front(Actor):
+    """Takes a router's calls. Their deadlines are the router's, which can say more about them."""
+
+    trap_exit = True
+    ask_timeout = None
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    def on_start(self) -> None:
+        self._router.attach(self.ctx)
+
+    def on_exit_signal(self, signal: Exit, /) -> None:
+        if signal.source is not None:
+            self._router.actor_ended(signal.source)
+
+    def nothing(self) -> None:
+        return
+
+    def request(self, call: Call) -> Deferred[Any]:
+        answer = call.answer = self.ctx.defer()
+        answer.on_abandon(call.give_up)
+        self._router.route(call)
+        return answer
+
+    @concurrent
+    @raises(Exception)
+    async def stream(self, call: Call) -> AsyncIterator[Any]:
+        self._router.route(call)
+        try:
+            async with aclosing(call.items(self._router.expire)) as items:  # type: ignore[type-var]
+                async for item in items:
+                    yield item
+        finally:
+            call.give_up()
+
+
+class _Host(Actor):
+    def __init__(self, router: Router, name: str) -> None:
+        self._router = router
+        self._name = name
+
+    async def on_start(self) -> None:
+        front: Any = type(f"{self._name}Router", (Front,), {})
+        await self.ctx.spawn(front.spec(self._router).options(shutdown_timeout=None))
+
+    async def on_stop(self, reason: ExitReason, /) -> None:
+        await self._router.wind_down()
+
+
+def _real_time() -> float:
+    return time.time()  # looked up each time, since tests may replace it
+
+
+def _unless_stuck(job: Job[None]) -> None:
+    with suppress(ActorStuck):  # which has been logged, and which the system's shutdown reports
+        job.result()

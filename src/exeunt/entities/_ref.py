@@ -1,0 +1,129 @@
+"""How the rest of a program reaches an entity."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
+from math import inf
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, final, overload
+
+from exeunt import Reply, ReplyStream
+from exeunt._engine.call import TURN, Call
+from exeunt._engine.router import Front, Router
+from exeunt.entities._handlers import Handler
+from exeunt.entities._kind import EntityKind
+from exeunt.store._mail import Message, Mode
+from exeunt.store._stream import check_name
+
+E_co = TypeVar("E_co", covariant=True)
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@final
+class EntityRef(Generic[E_co]):
+    """From `entities.get(id)`: one entity, wherever it runs. It works from any thread."""
+
+    __slots__ = ("_key", "_kind", "_router", "_stream", "_timeout")
+
+    def __init__(
+        self, router: Router, kind: EntityKind, stream: str, timeout: float | None, key: str | None
+    ) -> None:
+        self._router = router
+        self._kind = kind
+        self._stream = stream
+        self._timeout = timeout
+        self._key = key
+
+    @property
+    def id(self) -> str:
+        return self._stream.partition("\t")[2]
+
+    @overload
+    def ask(
+        self,
+        method: Callable[Concatenate[E_co, P], Awaitable[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Reply[R]: ...
+    @overload
+    def ask(
+        self, method: Callable[Concatenate[E_co, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[R]: ...
+    def ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Reply[Any]:
+        """Queue a request. The reply is the handler's result, once its turn is committed."""
+        handler = self._kind.handler_for(method, stream=False)
+        call = self._call("ask", handler, args, kwargs)
+        return self._router.front.ask(Front.request, call)
+
+    def send(
+        self, method: Callable[Concatenate[E_co, P], Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Reply[None]:
+        """Store a message. Once the reply is done it will be handled, even if every process dies.
+
+        In the turn of an entity of the same store, it is stored with that turn, or not at all.
+        """
+        router, handler = self._router, self._kind.handler_for(method, stream=False)
+        call = self._call("send", handler, args, kwargs)
+        turn = call.asker
+        if turn is not None and turn.sends is not None and turn.place == router.database.place:
+            turn.sends.append((router, call.message))
+            return router.front.ask(Front.nothing)
+        return router.front.ask(Front.request, call)
+
+    def stream(
+        self,
+        method: Callable[Concatenate[E_co, P], AsyncIterable[R] | Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> ReplyStream[R]:
+        """Queue a request to a generator. Its items come at once, and its end after the commit."""
+        call = self._call("stream", self._kind.handler_for(method, stream=True), args, kwargs)
+        return self._router.front.stream(Front.stream, call)
+
+    def with_timeout(self, seconds: float | None) -> EntityRef[E_co]:
+        """The same entity, with another deadline for each answer or item. `None` waits for good."""
+        if seconds is not None and not (type(seconds) in (int, float) and seconds >= 0):
+            raise ValueError(f"timeout={seconds!r:.100} is not seconds. Give 0 or more, or None.")
+        timeout = None if seconds == inf else seconds
+        return EntityRef(self._router, self._kind, self._stream, timeout, self._key)
+
+    def with_key(self, key: str) -> EntityRef[E_co]:
+        """The same entity, for a request that may be repeated. For 24 hours after one with this key
+        has committed, another gets its answer, and is not run.
+        """
+        key = check_name(key, "a key")
+        return EntityRef(self._router, self._kind, self._stream, self._timeout, key)
+
+    def _call(self, mode: Mode, handler: Handler | None, args: Any, kwargs: Any) -> Call:
+        router = self._router
+        check_open(router)
+        name, (data, arguments) = (
+            (mode, ("{}", None))
+            if handler is None
+            else (handler.name, handler.encode_call(args, kwargs))
+        )
+        message = Message(
+            self._stream, next(router.ids), router.kind, router.owner, mode, name, data, self._key
+        )
+        call = Call(message, arguments, handler, self._timeout)
+        if (turn := TURN.get()) is not None and turn.is_open:
+            call.asker, message.chain = turn, None if mode == "send" else turn.chain
+        return call
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, EntityRef):
+            return NotImplemented
+        return self._router is other._router and self._stream == other._stream
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
+
+    def __repr__(self) -> str:
+        return f"<EntityRef {self._kind.kind} {self.id!r}>"
+
+
+def check_open(router: Router) -> None:
+    if not router.is_open:
+        raise RuntimeError("These Entities are not open. Use them inside their `async with`.")
