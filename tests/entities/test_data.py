@@ -119,7 +119,7 @@ async def test_a_result_that_cannot_be_stored_undoes_its_turn(accounts):
         (Ledger, Ledger([{"a": Decimal(1)}]), r"lines\[0\]\['a'\] would come back"),
         (Any, {1: 2}, "come back as {'1': 2}"),
         (float, float("nan"), "come back as nan"),
-        (int, "1", "does not fit its type"),
+        (int, "1", "come back as 1"),
         (str, "\ud800", "does not fit its type"),
         (pydantic.SecretStr, pydantic.SecretStr("x"), "would come back"),
         (Annotated[int, pydantic.Field(gt=0)], 0, "greater than 0"),
@@ -132,6 +132,19 @@ async def test_a_result_that_cannot_be_stored_undoes_its_turn(accounts):
 def test_a_value_that_would_not_come_back_is_refused(hint, value, words):
     with pytest.raises(ValueError, match=words):
         Codec(hint, "It").encode(value)
+
+
+async def test_a_change_that_the_json_does_not_show_is_refused_too(bank):
+    class Kennel(Entity[Pet]):
+        def __init__(self, world):
+            pass
+
+        def train(self) -> None:
+            self.state = Dog(tricks=1)
+
+    async with bank(Kennel) as it:
+        with pytest.raises(ValueError, match="would come back as Pet"):
+            await it.get("a").ask(Kennel.train)
 
 
 def test_a_class_without_equality_goes_by_its_fields():

@@ -8,13 +8,16 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from exeunt import Deferred
 from exeunt._engine.faults import decode_fault
 from exeunt.store import StoreError
 from exeunt.store._mail import Message
 from exeunt.store._postbox import label_of
+
+if TYPE_CHECKING:
+    from exeunt._engine.router import Router
 
 # How far a stream's producer may be ahead of the process that reads it.
 WINDOW, WINDOW_BYTES = 32, 4 * 2**20
@@ -80,7 +83,6 @@ class Call:
         "_outcome",
         "_reader",
         "_room",
-        "_timer",
         "acknowledge",
         "answer",
         "arguments",
@@ -90,15 +92,13 @@ class Call:
         "explain",
         "is_over",
         "message",
-        "on_over",
         "router",
         "timeout",
         "withdraw",
     )
 
     context: Context  # the caller's propagated variables
-    on_over: Callable[[Call], object]
-    router: Any
+    router: Router
 
     def __init__(
         self, message: Message, arguments: Any, decoder: Decoder | None, timeout: float | None
@@ -113,21 +113,10 @@ class Call:
         self.explain: Callable[[], str] | None = None
         self.acknowledge: Callable[[Call, int, int], object] | None = None
         self.is_over = False
-        self._timer: asyncio.TimerHandle | None = None
         self._items: deque[tuple[Any, int]] | None = deque() if message.mode == "stream" else None
         self._outcome: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
         self._room: asyncio.Future[None] | None = None
-
-    def start_clock(self, expire: Callable[[Call], object]) -> None:
-        self.stop_clock()
-        if self.timeout is not None and not self.is_over:
-            self._timer = asyncio.get_running_loop().call_later(self.timeout, expire, self)
-
-    def stop_clock(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
 
     def finish(self, value: Any = None) -> None:
         if self._end() and self.answer is not None:
@@ -180,7 +169,7 @@ class Call:
     def push(self, item: Any, size: int) -> None:
         assert self._items is not None
         self._items.append((item, size))
-        self.stop_clock()
+        self.router.deadlines.stop(self, self.timeout)
         _wake(self._reader)
 
     async def room(self) -> None:
@@ -189,11 +178,11 @@ class Call:
             self._room = asyncio.get_running_loop().create_future()
             await self._room
 
-    async def items(self, expire: Callable[[Call], object]) -> AsyncIterator[Any]:
+    async def items(self) -> AsyncIterator[Any]:
         items, count, size = self._items, 0, 0
         while items or not self.is_over:
             if not items:
-                self.start_clock(expire)
+                self.router.deadlines.start(self, self.timeout)
                 self._reader = asyncio.get_running_loop().create_future()
                 await self._reader
                 continue
@@ -211,8 +200,7 @@ class Call:
         if self.is_over:
             return False
         self.is_over = True
-        self.stop_clock()
-        self.on_over(self)
+        self.router.call_is_over(self)
         if self.asker is not None:
             self.asker.waits.discard(self)
         if self._items is not None:

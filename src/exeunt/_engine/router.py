@@ -11,6 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from contextvars import copy_context
+from functools import partial
 from threading import get_ident
 from typing import Any
 from weakref import WeakSet
@@ -36,6 +37,7 @@ from exeunt import (
 from exeunt._engine import rows
 from exeunt._engine.backlog import Delivery
 from exeunt._engine.call import Call
+from exeunt._engine.deadlines import Deadlines
 from exeunt._engine.slot import Kind, Slot
 from exeunt._engine.turns import Turns, is_remote, message_of
 from exeunt._wall_clock import virtual_clock_of
@@ -81,10 +83,9 @@ class Router:
         self.ids = itertools.count(secrets.randbits(62))  # of messages
         self._slots: dict[str, Slot] = {}
         self._calls: dict[int, Call] = {}  # that are open, by their messages' ids
-        self._active: dict[Slot, Ref[Any] | None] = {}  # that have an actor, and are not leaving
+        self._active: set[Slot] = set()  # that have an actor, and are not leaving
         self._by_actor: dict[Ref[Any], Slot] = {}
-        self._idle: OrderedDict[Slot, float] = OrderedDict()  # since when, oldest first
-        self._idle_timer: asyncio.TimerHandle | None = None
+        self._unused: OrderedDict[Slot, None] = OrderedDict()  # the idle ones, oldest first
         self._elsewhere: dict[str, float] = {}
         self._waking: set[Slot] = set()  # that a sweep has named, until their claims are settled
         self._has_woken_any = False
@@ -97,6 +98,8 @@ class Router:
         self.loop, self._thread = asyncio.get_running_loop(), get_ident()
         self._clock = virtual_clock_of(self.loop)
         self.now: Callable[[], float] = _real_time if self._clock is None else self._clock.wall_time
+        self.deadlines = Deadlines(self.loop, self._expire)
+        self._idle = Deadlines(self.loop, partial(self._put_away, why="idle"))
         name = self.kind.rpartition(" ")[2]
         spec = type(f"{name}Host", (_Host,), {}).spec(self, name)  # type: ignore[attr-defined]
         await self._store.__aenter__()
@@ -131,9 +134,10 @@ class Router:
         finally:
             self.is_open, self.is_host, self.is_closing = False, False, True
             _open.discard(self)
-            for timer in (self._idle_timer, self._next_due and self._next_due[1]):
-                if timer is not None:
-                    timer.cancel()
+            self.deadlines.close()
+            self._idle.close()
+            if self._next_due is not None:
+                self._next_due[1].cancel()
             await self._store.__aexit__(None, None, None)
 
     async def wind_down(self) -> None:
@@ -164,17 +168,28 @@ class Router:
     # The store.
 
     def submit(
-        self, kind: _requests.Kind, claim: Claim | None, work: Any = None
+        self,
+        kind: _requests.Kind,
+        claim: Claim | None,
+        work: Any = None,
+        then: _requests.Then | None = None,
     ) -> asyncio.Future[Any]:
         try:
-            future = self._store._writer.submit(kind, claim, work)
+            future = self._store._writer.submit(kind, claim, work, then)
         except StoreError as error:
-            (future := self.loop.create_future()).set_exception(error)
+            future = self.failure(error, then)
         if self._clock is not None:
             self._clock.wait_for(future)
             if kind == "write" and (work.messages or work.notes):
                 self._clock.wait_for(heard := self.loop.create_future())
                 self.loop.call_later(_MAIL_TAKES, heard.set_result, None)
+        return future
+
+    def failure(self, error: Exception, then: _requests.Then | None) -> asyncio.Future[Any]:
+        """What `submit` gives for a request that has failed at once."""
+        (future := self.loop.create_future()).set_exception(error)
+        if then is not None:
+            future.add_done_callback(then)
         return future
 
     def read(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
@@ -213,13 +228,13 @@ class Router:
 
     def route(self, call: Call) -> None:
         message, asker = call.message, call.asker
-        call.router, call.on_over, call.context = self, self._call_is_over, copy_context()
+        call.router, call.context = self, copy_context()
         self._calls[message.id] = call
         if not self.is_open or (self.is_closing and not self.is_served_while_closing(call)):
             call.fail(self.closing_error(call, may_have_run=False))
             return
         if message.mode != "stream":
-            call.start_clock(self.expire)
+            self.deadlines.start(call, call.timeout)
         if message.mode != "send":
             if call.timeout is not None:
                 message.deadline = time.monotonic() + call.timeout
@@ -256,7 +271,9 @@ class Router:
         call.withdraw, call.acknowledge = self._withdraw_row, self._acknowledge
         self._write(message.stream, Write((), [message], (), False)).add_done_callback(posted)
 
-    def expire(self, call: Call) -> None:
+    def _expire(self, call: Call) -> None:
+        if call.is_over:
+            return
         message, doing = call.message, call.explain() if call.explain else "is starting"
         may_have_run = call.withdraw is not None and call.withdraw(call)
         what = {"send": "store", "stream": "yield an item of"}.get(message.mode, "answer")
@@ -296,7 +313,8 @@ class Router:
                     seen.add(slot.turns)
                     frontier.append(slot.turns)
 
-    def _call_is_over(self, call: Call) -> None:
+    def call_is_over(self, call: Call) -> None:
+        self.deadlines.stop(call, call.timeout)
         del self._calls[call.message.id]
 
     def _write(self, stream: str, write: Write) -> asyncio.Future[None]:
@@ -421,7 +439,7 @@ class Router:
             self._emptied.set_result(None)
 
     async def spawn(self, slot: Slot, spec: Spec[Any]) -> None:
-        self._active[slot] = None
+        self._active.add(slot)
         self._make_room()
         try:
             ref = await self._ctx.spawn(spec)
@@ -436,35 +454,27 @@ class Router:
             slot.wake()
 
     def is_busy(self, slot: Slot) -> None:
-        self._idle.pop(slot, None)
+        if slot in self._unused:
+            del self._unused[slot]
+            self._idle.stop(slot, self._idle_for)
 
     def is_idle(self, slot: Slot) -> None:
-        if slot in self._active and slot not in self._idle:
-            self._idle[slot] = self.loop.time()
-            if len(self._active) > self._limit:
-                self._make_room()
-            if self._idle_timer is None and self._idle_for is not None:
-                self._idle_timer = self.loop.call_later(self._idle_for, self._put_idle_away)
+        if slot in self._active and slot not in self._unused:
+            self._unused[slot] = None
+            self._idle.start(slot, self._idle_for)
+            self._make_room()
 
     def is_leaving(self, slot: Slot) -> None:
-        self._idle.pop(slot, None)
-        self._active.pop(slot, None)
+        self.is_busy(slot)
+        self._active.discard(slot)
 
     def _make_room(self) -> None:
-        while len(self._active) > self._limit and self._idle:
-            self.is_leaving(slot := next(iter(self._idle)))
-            slot.put_away("limit")
+        while len(self._active) > self._limit and self._unused:
+            self._put_away(next(iter(self._unused)), "limit")
 
-    def _put_idle_away(self) -> None:
-        assert self._idle_for is not None
-        self._idle_timer = None
-        while self._idle:
-            slot, since = next(iter(self._idle.items()))
-            if (left := since + self._idle_for - self.loop.time()) > 1e-6:
-                self._idle_timer = self.loop.call_later(left, self._put_idle_away)
-                return
-            self.is_leaving(slot)
-            slot.put_away("idle")
+    def _put_away(self, slot: Slot, why: str) -> None:
+        self.is_leaving(slot)
+        slot.put_away(why)
 
     def attach(self, ctx: Context[Front]) -> None:
         self._ctx, self.front, self.context = ctx, ctx.ref, copy_context()
@@ -500,7 +510,7 @@ class Front(Actor):
     async def stream(self, call: Call) -> AsyncIterator[Any]:
         self._router.route(call)
         try:
-            async with aclosing(call.items(self._router.expire)) as items:  # type: ignore[type-var]
+            async with aclosing(call.items()) as items:  # type: ignore[type-var]
                 async for item in items:
                     yield item
         finally:

@@ -405,11 +405,10 @@ class Turns:
                 then(error)
 
         if self.loss is None:
-            future = self.router.submit("write", self.claim, write)
+            future = self.router.submit("write", self.claim, write, written)
         else:
-            (future := self.router.loop.create_future()).set_exception(self.loss)
+            future = self.router.failure(self.loss, written)
         self.last_write = future
-        future.add_done_callback(written)
         return future
 
     def _stop_running(self, delivery: Delivery) -> None:

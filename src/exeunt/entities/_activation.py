@@ -127,10 +127,9 @@ class Transaction:
         """Take what the turn has done. Raises `Unstorable` for a state that would not come back."""
         codec, reminders, sends = self._kind.state, self._reminders, turn.sends
         assert sends is not None
-        data: str | None = codec.dump(self._state)
-        if data != self._baseline or (not self._is_stored and any(reminders.values())):
-            codec.copy(self._state, data or "")
-        else:
+        data: str | None
+        data, _ = codec.encode(self._state)  # even the same JSON may hide a subclass, say
+        if data == self._baseline and (self._is_stored or not any(reminders.values())):
             data = None
         change = Change(self._settle if undo_on_failure else self._saved, data, reminders, sends)
         self._reminders, turn.sends = {}, []

@@ -21,6 +21,7 @@ _NOT_DATA = (
     *(abc.Iterable, abc.Iterator, abc.Generator, abc.AsyncIterable, abc.AsyncIterator),
 )
 _LONGEST_CAUSE = 300
+_SMALL = 2**63
 
 
 class Codec:
@@ -32,6 +33,7 @@ class Codec:
 
     def __init__(self, hint: Any, what: str) -> None:
         self._what = what
+        self._scalar = hint if hint in (int, bool, type(None)) else None  # which need no check
         _refuse_what_is_not_data(hint, what, "", set())
         schema = _configured(pydantic.TypeAdapter(hint).core_schema)
         config: Any = _CONFIG
@@ -45,7 +47,8 @@ class Codec:
         if self._is_unbounded:
             check_bounds(value, self._what)
         try:
-            data = self._to_json(value, by_alias=False, round_trip=True, warnings="error")
+            # `copy` finds all that pydantic would warn of, and its warnings release the GIL.
+            data = self._to_json(value, by_alias=False, round_trip=True, warnings=False)
         except (ValueError, TypeError, RecursionError) as error:
             raise self._refusal(f"it does not fit its type: {_brief(error)}") from None
         if len(data) > LARGEST:
@@ -64,6 +67,8 @@ class Codec:
 
     def encode(self, value: Any) -> tuple[str, Any]:
         """Its JSON, and a copy."""
+        if type(value) is self._scalar and (not value or -_SMALL < value < _SMALL):
+            return "null" if value is None else str(value).lower(), value
         data = self.dump(value)
         return data, self.copy(value, data)
 

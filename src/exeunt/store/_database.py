@@ -182,6 +182,10 @@ class Database(ABC):
         """Called after the commit or the rollback, even if `begin_writing` has failed."""
         return
 
+    def era(self) -> int | None:
+        """In a transaction: a number that changes whenever another connection has committed."""
+        return None
+
     def time(self) -> float:
         """The time by the database's clock, on which all of its users agree."""
         return time.time()

@@ -74,6 +74,7 @@ class Claim:
     """
 
     __slots__ = (
+        "checked_in",
         "epoch",
         "follows_crash",
         "is_held",
@@ -93,6 +94,7 @@ class Claim:
     ) -> None:
         self.name, self.kind, self.on_lost, self.on_demand = name, kind, on_lost, on_demand
         self.epoch: int | None = None
+        self.checked_in: int | None = None  # the database's era at its last write
         self.is_held = self.may_write = self.was_taken = self.follows_crash = False
 
 
@@ -184,6 +186,14 @@ class Lease:
                 self._taken(claim)
             elif epochs[name] != claim.epoch:
                 claim.may_write = False
+
+    def check_for_writing(self, claims: list[Claim]) -> None:
+        """`check` with a lock, but skip a claim if no one else has committed since its last."""
+        era = self._db.era()
+        if unsure := [claim for claim in claims if era is None or claim.checked_in != era]:
+            self.check({claim.name for claim in unsure}, lock=True)
+            for claim in unsure:
+                claim.checked_in = era
 
     def refusal(self, claim: Claim) -> StoreError | None:
         """The reason why this claim may not write, if any, as of the last `check`."""

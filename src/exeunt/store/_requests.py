@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,6 +15,7 @@ from exeunt.store._lease import Claim
 from exeunt.store._mail import Message, Note
 
 Kind = Literal["read", "write", "claim", "release", "close"]
+Then = Callable[["asyncio.Future[Any]"], object]
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +29,7 @@ class Request:
     claim: Claim | None
     work: Any
     future: asyncio.Future[Any]
+    then: Then | None = None  # like a callback of `future`, but without a trip round the loop
 
 
 @dataclass(slots=True)
@@ -85,3 +87,9 @@ def _resolve(answers: list[Answer]) -> None:
             request.future.set_exception(outcome)
         else:
             request.future.set_result(outcome)
+        try:
+            if request.then is not None:
+                request.then(request.future)
+        except Exception as error:  # which must not keep the others from their answers
+            report = {"message": "A store's callback has failed", "exception": error}
+            request.future.get_loop().call_exception_handler(report)

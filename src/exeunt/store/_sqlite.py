@@ -45,7 +45,9 @@ class Sqlite(Database):
         self._locks = FileLocks(self._path)
         self._in_use = threading.Lock()
         self._file: _inherited.File = None
-        self._is_writing = False
+        self._is_writing = self._has_lock = False
+        self._era = 0
+        self._own_commit = b""  # `last_commit`, as this connection's last transaction left it
 
     def open(self) -> None:
         if not (self.may_upgrade or self._path.exists()):
@@ -102,6 +104,8 @@ class Sqlite(Database):
                     if not is_sound:  # after a rollback, SQLite would take its cache for current
                         self.execute("COMMIT", ())
                 if is_sound:
+                    self._era += last != self._own_commit
+                    self._has_lock = True
                     return
                 is_retry = True
                 self._set_busy_timeout(deadline - time.monotonic())  # the tries share one deadline
@@ -112,8 +116,13 @@ class Sqlite(Database):
             if is_retry:
                 self._set_busy_timeout(_PATIENCE)
 
+    def era(self) -> int | None:
+        return self._era if self._own_commit else None
+
     def end_writing(self) -> None:
-        self._is_writing = False
+        # The OFD lock still keeps other writers out, so this commit is the last.
+        self._own_commit = self._locks.last_commit() if self._has_lock else b""
+        self._is_writing = self._has_lock = False
         self._locks.end_writing()
 
     def execute(self, sql: str, parameters: Sequence[Any]) -> list[Row]:
@@ -157,7 +166,7 @@ class Sqlite(Database):
         )
 
     def doorbell(self) -> Doorbell:
-        return Poller(self, lambda: self._locks.last_commit() or self.run("PRAGMA data_version"))
+        return Poller(self, self._locks.last_commit)
 
     def hold_lock(self) -> bool:
         self._locks.keep_owner_file(self.owner)

@@ -18,7 +18,7 @@ from exeunt.store._database import DEADLINE, Database, Row
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, Lease, TakeoverWait
 from exeunt.store._postbox import Addressee, Postbox
-from exeunt.store._requests import Answer, Kind, Request, Write, in_groups, resolve_futures
+from exeunt.store._requests import Answer, Kind, Request, Then, Write, in_groups, resolve_futures
 from exeunt.store._watchdog import Watchdog
 
 _LARGEST_BATCH = 500
@@ -66,7 +66,9 @@ class WriterThread:
             self._watchdog.stop()
             raise
 
-    def submit(self, kind: Kind, claim: Claim | None, work: Any = None) -> asyncio.Future[Any]:
+    def submit(
+        self, kind: Kind, claim: Claim | None, work: Any = None, then: Then | None = None
+    ) -> asyncio.Future[Any]:
         """Queue a request. Cancelling the future that this returns does not cancel the work."""
         if self._forked:
             raise StoreError(
@@ -75,7 +77,7 @@ class WriterThread:
             )
         if self._closing:
             raise self._closed_error()
-        request = Request(kind, claim, work, asyncio.get_running_loop().create_future())
+        request = Request(kind, claim, work, asyncio.get_running_loop().create_future(), then)
         self._unanswered[request] = True
         if (timeout_error := self._timeout_error) is not None:
             self._answer([(request, timeout_error)])
@@ -255,7 +257,7 @@ class WriterThread:
     def _write(self, group: list[Request]) -> list[StoreError | None]:
         db, lease = self.database, self.lease
         with db.transaction():
-            lease.check({_claim_of(one).name for one in group if one.work.needs_claim}, lock=True)
+            lease.check_for_writing([_claim_of(one) for one in group if one.work.needs_claim])
             refusals = [
                 lease.refusal(_claim_of(one)) if one.work.needs_claim else None for one in group
             ]

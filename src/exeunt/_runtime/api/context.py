@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from subprocess import DEVNULL
 from threading import get_ident
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, final, overload
 
 from exeunt._rules.checks import check_count, check_reason, check_seconds, check_trap_exit
@@ -42,6 +43,8 @@ A_co = TypeVar("A_co", covariant=True)
 B = TypeVar("B")
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_SUSPENDS = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 @final
@@ -266,6 +269,8 @@ class Context(Generic[A_co]):
                 f"{show(method)} is not a bound method of {cell}. Pass one, such as self._tick, "
                 "without calling it."
             )
+        if type(method) is MethodType and _is_plain(method.__func__):  # the usual, and faster
+            return Handler(name, method, False, ())
         if is_generator(method):
             raise TypeError(f"{name}() is a generator, so it would never run. Use listen().")
         return own_turn(Handler.like(method, name, None), mode_of(method), method)
@@ -277,3 +282,10 @@ class Context(Generic[A_co]):
 def _name(code: object) -> str:
     code = getattr(code, "func", code)  # a partial
     return str(getattr(code, "__name__", type(code).__name__))
+
+
+def _is_plain(function: object) -> bool:
+    """Whether it is neither async nor a generator, and no decorator has marked it."""
+    return type(function) is FunctionType and not (
+        function.__code__.co_flags & _SUSPENDS or function.__dict__
+    )
