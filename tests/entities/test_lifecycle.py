@@ -53,7 +53,7 @@ async def test_a_panic_fails_its_own_request_and_the_next_starts_from_the_store(
         assert (first, type(second), third) == (["1"], ActorStopped, ["1", "3"])
         with pytest.raises(ActorStopped):
             await it.get("a").ask(Account.do, "panic")
-        await until(lambda: not world.accounts._router._slots)
+        await until(lambda: not world.accounts._router.slots)
         assert lives(world) == ["start", "stop"] * 2
 
 
@@ -68,7 +68,7 @@ async def test_an_owner_whose_claim_was_taken_commits_nothing(
         async with held_up(world.accounts._router._store):
             execute(store_url, "UPDATE exeunt_streams SET owner = 1, epoch = epoch + 1")
             world.gates["g"].set()
-            await until(lambda: world.accounts._router._slots["Account\ta"].turns.is_storing)
+            await until(lambda: world.accounts._router.slots["Account\ta"].turns.is_storing)
         if has_saved:
             with pytest.raises(ActorStopped) as caught:
                 await asked
@@ -86,7 +86,7 @@ async def test_an_owner_that_was_suspended_gives_no_answer_from_memory(bank, sto
             execute(store_url, "UPDATE exeunt_streams SET owner = NULL, epoch = epoch + 1")
             await second.get("a").ask(Account.add, "new")
             reading = first.get("a").ask(Account.read)
-            await until(lambda: first._router._slots["Account\ta"].turns.is_storing)
+            await until(lambda: first._router.slots["Account\ta"].turns.is_storing)
         assert await reading == ["old", "new"]
 
 

@@ -10,7 +10,7 @@ import pytest
 from exeunt import ActorStopped, AskTimeout, System
 from exeunt._engine import slot, turns
 from exeunt.entities import Entities, Entity, InboxFull
-from exeunt.store import StoreError, _postbox
+from exeunt.store import StoreError, _postbox, _sweeper
 from tests import postgres
 from tests.entities.bank import Account, Ledger, count, lines
 from tests.store.stores import execute, on_postgres, until
@@ -29,7 +29,7 @@ def small_inbox(monkeypatch):
 
 @pytest.fixture
 def no_sweeps(monkeypatch):
-    monkeypatch.setattr(_postbox, "SWEEP_EVERY", 600)
+    monkeypatch.setattr(_sweeper, "SWEEP_EVERY", 600)
 
 
 def failed(url):

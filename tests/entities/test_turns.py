@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from exeunt import ActorStopped, AskTimeout, Deadlock, Killed, Panic, concurrent
+from exeunt import ActorStopped, AskTimeout, Deadlock, Killed, Panic, concurrent, raises
 from exeunt.entities import Entities
 from exeunt.store import StoreError
 from tests.entities.bank import Account, Overdrawn, count, lines
@@ -25,7 +25,7 @@ async def test_the_state_reminders_sends_and_answer_are_stored_together(accounts
         assert [count(store_url, table) for table in tables] == [0, 0, 0]
         async with held_up(world.accounts._router._store):
             world.gates["g"].set()
-            await until(lambda: world.accounts._router._slots["Account\ta"].turns.is_storing)
+            await until(lambda: world.accounts._router.slots["Account\ta"].turns.is_storing)
             assert not asked.done() and "sent" not in world.seen
         assert await asked == ["x"] == await lines(it)
         assert [count(store_url, table) for table in tables[1:]] == [1, 1]
@@ -52,7 +52,7 @@ async def test_a_turn_that_does_not_return_changes_nothing(
         assert (error.short, str(error)) == (Decimal("2.50"), "short of 2.50")
     elif ending == "panic":
         assert (error.reason, error.may_have_run) == (Panic(Boom("bang")), True)
-        assert "Account 'a' ended in do()" in str(error)
+        assert "Account 'a' ended in do(): Account:a#" in str(error)
     elif ending == "kill":
         assert error.reason == Killed()
     else:
@@ -242,6 +242,20 @@ async def test_hooks_timers_and_the_ends_of_jobs_are_transactions_too(bank, worl
     async with bank() as it:
         assert await lines(it) == ["started", "timer", "told", "stopped"]
         assert await lines(it, "b") == ["started", "sent", "stopped"]
+
+
+async def test_a_job_is_no_part_of_the_turn_that_started_it(bank, world):
+    class Starter(Account):
+        @raises(Overdrawn)
+        async def begin(self) -> None:
+            self.ctx.start_job(self.do("send b add sent"))
+            await self.world.saw("sent")
+            await self.do("refuse")
+
+    async with bank(Starter) as it:
+        with pytest.raises(Overdrawn):
+            await it.get("a").ask(Starter.begin)
+        assert await it.get("b").ask(Account.read) == ["sent"]
 
 
 async def test_a_send_to_another_kind_is_part_of_the_turn_and_comes_before_a_later_ask(

@@ -5,13 +5,14 @@ ways. If this process holds the stream's claim, or can take it, the call joins t
 in memory. Otherwise it becomes a row of the stream's inbox, and its answer comes back as a note. A
 `send` is always a row.
 
-    call      the caller's side of a request: its deadline, its answer, a stream's items
-    router    which way a call goes; what the postbox reports; which streams to put away
-    slot      one stream's life here: claim, load, start, stop, release
-    turns     the requests that are running, and the commits that end them
-    backlog   the order in which requests and reminders run
-    rows      the SQL
-    faults    the engine's own errors, as JSON
+    front      the actors that take calls, and are the parents of the activations
+    call       the caller's side of a request: its answer, or a stream's items
+    router     which way a call goes, and what the store's postbox reports
+    slot       one stream's life here: claim, load, start, stop, release
+    residents  which streams to put away
+    turns      the requests that are running, and the commits that end them
+    backlog    the order in which requests and reminders run
+    rows       the SQL; `survey` has an operator's
 
 Three facts give each request its one effect:
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from exeunt import Deferred
 from exeunt._engine.faults import decode_fault
 from exeunt.store import StoreError
-from exeunt.store._mail import Message
-from exeunt.store._postbox import label_of
+from exeunt.store._mail import Message, label_of
 
 if TYPE_CHECKING:
     from exeunt._engine.router import Router

@@ -1,4 +1,4 @@
-"""Sends each call to its stream, here or through the store, and decides which streams are here."""
+"""Sends each call to its stream, here or through the store, and wakes streams that have work."""
 
 from __future__ import annotations
 
@@ -7,47 +7,39 @@ import itertools
 import json
 import secrets
 import time
-from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
 from threading import get_ident
 from typing import Any
 from weakref import WeakSet
 
 from exeunt import (
-    Actor,
     ActorStopped,
     ActorStuck,
     AskTimeout,
     Context,
-    Deadlock,
-    Deferred,
-    Exit,
-    ExitReason,
     Job,
+    NameTaken,
     Ref,
     Shutdown,
     Spec,
     System,
-    concurrent,
-    raises,
 )
 from exeunt._engine import rows
-from exeunt._engine.backlog import Delivery
 from exeunt._engine.call import Call
 from exeunt._engine.deadlines import Deadlines
+from exeunt._engine.front import Front, Host
+from exeunt._engine.residents import Residents
 from exeunt._engine.slot import Kind, Slot
-from exeunt._engine.turns import Turns, is_remote, message_of
+from exeunt._engine.turns import is_remote, message_of
 from exeunt._wall_clock import virtual_clock_of
 from exeunt.store import Store, StoreError, _requests
 from exeunt.store._lease import Claim
-from exeunt.store._mail import Note
-from exeunt.store._postbox import News, label_of
+from exeunt.store._mail import News, Note, label_of
 from exeunt.store._requests import Write
 
-_DEADLOCK_AFTER = 0.25  # seconds, by when a turn that does not await its ask has mostly ended
 _MAIL_TAKES = 0.25  # seconds for which a virtual clock keeps to real time after mail is sent
 _ELSEWHERE_FOR = 0.5  # seconds for which calls follow one that went through the store
 _MOST_REMEMBERED = 10_000
@@ -57,10 +49,6 @@ _open: WeakSet[Router] = WeakSet()
 
 class Router:
     """One kind of stream, in one process, over a store of its own.
-
-    It has two actors. The inner one, `Front`, takes the calls, which gives callers a `Reply` or a
-    `ReplyStream` on any thread, and is the parent of the activations. The outer one stops first,
-    and in its `on_stop` the running turns finish, so they can still use the inner.
 
     Attributes:
         is_host: It takes streams that have work and no owner.
@@ -76,16 +64,14 @@ class Router:
         self._store = Store(url)
         self._store._addressee = self
         self.database = self._store._database
-        self._idle_for, self._limit = idle, limit
+        self._idle, self._limit = idle, limit
         self.is_host = self._may_host = host
         self.is_open = self.is_closing = False
         self.callers: Counter[int] = Counter()
         self.ids = itertools.count(secrets.randbits(62))  # of messages
-        self._slots: dict[str, Slot] = {}
+        self.slots: dict[str, Slot] = {}
         self._calls: dict[int, Call] = {}  # that are open, by their messages' ids
-        self._active: set[Slot] = set()  # that have an actor, and are not leaving
         self._by_actor: dict[Ref[Any], Slot] = {}
-        self._unused: OrderedDict[Slot, None] = OrderedDict()  # the idle ones, oldest first
         self._elsewhere: dict[str, float] = {}
         self._waking: set[Slot] = set()  # that a sweep has named, until their claims are settled
         self._has_woken_any = False
@@ -99,9 +85,9 @@ class Router:
         self._clock = virtual_clock_of(self.loop)
         self.now: Callable[[], float] = _real_time if self._clock is None else self._clock.wall_time
         self.deadlines = Deadlines(self.loop, self._expire)
-        self._idle = Deadlines(self.loop, partial(self._put_away, why="idle"))
+        self.residents = Residents(self._idle, self._limit)
         name = self.kind.rpartition(" ")[2]
-        spec = type(f"{name}Host", (_Host,), {}).spec(self, name)  # type: ignore[attr-defined]
+        spec = type(f"{name}Host", (Host,), {}).spec(self, name)  # type: ignore[attr-defined]
         await self._store.__aenter__()
         try:
             writer = self._store._writer
@@ -114,7 +100,7 @@ class Router:
             self.is_closing = True
             await self._store.__aexit__(None, None, None)
             raise
-        self._host: Ref[_Host] = host
+        self._host: Ref[Host] = host
         self._closed = asyncio.create_task(self._close_store())
         self.is_open = True
         _open.add(self)
@@ -135,7 +121,7 @@ class Router:
             self.is_open, self.is_host, self.is_closing = False, False, True
             _open.discard(self)
             self.deadlines.close()
-            self._idle.close()
+            self.residents.close()
             if self._next_due is not None:
                 self._next_due[1].cancel()
             await self._store.__aexit__(None, None, None)
@@ -144,9 +130,9 @@ class Router:
         """Let the running turns finish, release every claim, and end the calls that are left."""
         await self.front.ask(Front.nothing)  # by which every call so far has been routed
         self.is_closing, self.is_host = True, False
-        for slot in list(self._slots.values()):
+        for slot in list(self.slots.values()):
             slot.close()
-        while self._slots:
+        while self.slots:
             self._emptied = self.loop.create_future()
             await self._emptied
         with suppress(StoreError):
@@ -200,7 +186,7 @@ class Router:
     def locate(self, stream: str) -> tuple[bool, int]:
         """On the writer thread: whether another process has the stream, and its state's version."""
         owner, version = rows.read_owner(self.database, stream)
-        return self.postbox.is_hosting(owner), version
+        return self.postbox.sweeper.is_hosting(owner), version
 
     def call_on_loop(self, function: Callable[..., object], *args: Any) -> None:
         if self._thread == get_ident():
@@ -240,7 +226,7 @@ class Router:
                 message.deadline = time.monotonic() + call.timeout
             if asker is not None and asker.is_open:
                 asker.waits.add(call)
-        if (slot := self._slots.get(message.stream)) is not None:
+        if (slot := self.slots.get(message.stream)) is not None:
             slot.accept(call)
         elif message.mode == "send":
             self.post(call, lambda error: self.wake(message.stream))
@@ -286,33 +272,6 @@ class Router:
         )
         call.fail(AskTimeout(text, may_have_run=may_have_run))
 
-    def watch_for_deadlock(self, turns: Turns, delivery: Delivery) -> None:
-        if delivery.message is not None and delivery.message.chain and turns.turn is not None:
-            self.loop.call_later(_DEADLOCK_AFTER, self._refuse_if_deadlocked, turns, delivery)
-
-    def _refuse_if_deadlocked(self, turns: Turns, delivery: Delivery) -> None:
-        """Follow what the stream's turn waits for, here, to one of those that wait for this."""
-        message = message_of(delivery)
-        waiting = (message.chain or "").split("\n")
-        if turns.loss or delivery.has_begun or delivery.is_cancelled or delivery.is_ending:
-            return
-        if delivery.id not in turns.backlog.known:
-            return
-        seen, frontier = {turns}, [turns]
-        while frontier:
-            one = frontier.pop()
-            for call in one.turn.waits if one.turn is not None else ():
-                if call.message.stream in waiting or one.stream in waiting:
-                    names = dict.fromkeys((*waiting, turns.stream))
-                    cycle = " → ".join(map(label_of, (*names, call.message.stream)))
-                    text = f"{message.method}() would wait for ever, in a cycle of turns: {cycle}."
-                    turns.refuse(delivery, Deadlock(f"{text} Make one of those asks a send."))
-                    return
-                slot = call.router._slots.get(call.message.stream)
-                if slot is not None and slot.turns is not None and slot.turns not in seen:
-                    seen.add(slot.turns)
-                    frontier.append(slot.turns)
-
     def call_is_over(self, call: Call) -> None:
         self.deadlines.stop(call, call.timeout)
         del self._calls[call.message.id]
@@ -347,26 +306,26 @@ class Router:
         if not self.is_open:
             return
         for stream, id, *_ in news.arrivals:
-            if (slot := self._slots.get(stream)) is None:
+            if (slot := self.slots.get(stream)) is None:
                 self.wake(stream)
             else:
                 slot.arrived(id, news.messages.get(id))
         for note in news.notes:
             self._take_note(note)
         for stream in news.unhosted:
-            is_new = stream not in self._slots
+            is_new = stream not in self.slots
             if (slot := self.wake(stream)) is not None and is_new and news.has_more:
                 self._waking.add(slot)
         if news.next_due is not None:
             self.expect_reminder(news.next_due)
-        for turns in [slot.turns for slot in self._slots.values()] if news.departed else ():
+        for turns in [slot.turns for slot in self.slots.values()] if news.departed else ():
             for delivery in list(turns.running) if turns is not None else ():
                 if turns and is_remote(delivery) and message_of(delivery).sender in news.departed:
                     turns.cancel(delivery)
 
     def _take_note(self, note: Note) -> None:
         if note.what in ("cancel", "read"):
-            slot = self._slots.get(note.stream)
+            slot = self.slots.get(note.stream)
             turns = None if slot is None else slot.turns
             if turns is not None and (delivery := turns.backlog.known.get(note.id)) is not None:
                 if note.what == "cancel":
@@ -380,7 +339,7 @@ class Router:
 
     def arrived(self, stream: str, id: int) -> None:
         """A turn in this process has committed a message for one of this router's streams."""
-        if (slot := self._slots.get(stream)) is None:
+        if (slot := self.slots.get(stream)) is None:
             self.wake(stream)
         else:
             slot.arrived(id, None, is_own=True)
@@ -390,7 +349,7 @@ class Router:
     def wake(self, stream: str) -> Slot | None:
         if not (self.is_host and self.is_open):
             return None
-        slot = self._slots.get(stream) or self._new_slot(stream)
+        slot = self.slots.get(stream) or self._new_slot(stream)
         slot.want()
         return slot
 
@@ -429,22 +388,24 @@ class Router:
     # Slots and their actors.
 
     def _new_slot(self, stream: str) -> Slot:
-        slot = self._slots[stream] = Slot(self, stream)
+        slot = self.slots[stream] = Slot(self, stream)
         self.context.copy().run(self._ctx.start_job, slot.run(), _unless_stuck)
         return slot
 
     def forget(self, slot: Slot) -> None:
-        del self._slots[slot.stream]
-        if not self._slots and self._emptied is not None and not self._emptied.done():
+        del self.slots[slot.stream]
+        if not self.slots and self._emptied is not None and not self._emptied.done():
             self._emptied.set_result(None)
 
     async def spawn(self, slot: Slot, spec: Spec[Any]) -> None:
-        self._active.add(slot)
-        self._make_room()
+        self.residents.add(slot)
         try:
-            ref = await self._ctx.spawn(spec)
+            try:  # with a name, so that logs and `exeunt tree` show its id
+                ref = await self._ctx.spawn(spec.options(name=slot.stream.replace("\t", ":")))
+            except NameTaken:  # as by the same id in another store
+                ref = await self._ctx.spawn(spec)
         except BaseException:
-            self.is_leaving(slot)
+            self.residents.remove(slot)
             raise
         if ref.is_alive:
             self._by_actor[ref] = slot
@@ -453,81 +414,8 @@ class Router:
         if (slot := self._by_actor.pop(ref, None)) is not None:
             slot.wake()
 
-    def is_busy(self, slot: Slot) -> None:
-        if slot in self._unused:
-            del self._unused[slot]
-            self._idle.stop(slot, self._idle_for)
-
-    def is_idle(self, slot: Slot) -> None:
-        if slot in self._active and slot not in self._unused:
-            self._unused[slot] = None
-            self._idle.start(slot, self._idle_for)
-            self._make_room()
-
-    def is_leaving(self, slot: Slot) -> None:
-        self.is_busy(slot)
-        self._active.discard(slot)
-
-    def _make_room(self) -> None:
-        while len(self._active) > self._limit and self._unused:
-            self._put_away(next(iter(self._unused)), "limit")
-
-    def _put_away(self, slot: Slot, why: str) -> None:
-        self.is_leaving(slot)
-        slot.put_away(why)
-
     def attach(self, ctx: Context[Front]) -> None:
         self._ctx, self.front, self.context = ctx, ctx.ref, copy_context()
-
-
-class Front(Actor):
-    """Takes a router's calls. Their deadlines are the router's, which can say more about them."""
-
-    trap_exit = True
-    ask_timeout = None
-
-    def __init__(self, router: Router) -> None:
-        self._router = router
-
-    def on_start(self) -> None:
-        self._router.attach(self.ctx)
-
-    def on_exit_signal(self, signal: Exit, /) -> None:
-        if signal.source is not None:
-            self._router.actor_ended(signal.source)
-
-    def nothing(self) -> None:
-        return
-
-    def request(self, call: Call) -> Deferred[Any]:
-        answer = call.answer = self.ctx.defer()
-        answer.on_abandon(call.give_up)
-        self._router.route(call)
-        return answer
-
-    @concurrent
-    @raises(Exception)
-    async def stream(self, call: Call) -> AsyncIterator[Any]:
-        self._router.route(call)
-        try:
-            async with aclosing(call.items()) as items:  # type: ignore[type-var]
-                async for item in items:
-                    yield item
-        finally:
-            call.give_up()
-
-
-class _Host(Actor):
-    def __init__(self, router: Router, name: str) -> None:
-        self._router = router
-        self._name = name
-
-    async def on_start(self) -> None:
-        front: Any = type(f"{self._name}Router", (Front,), {})
-        await self.ctx.spawn(front.spec(self._router).options(shutdown_timeout=None))
-
-    async def on_stop(self, reason: ExitReason, /) -> None:
-        await self._router.wind_down()
 
 
 def _real_time() -> float:

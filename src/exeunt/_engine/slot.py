@@ -13,11 +13,11 @@ from exeunt import ActorStopped, ActorStuck, NoConnection, Ref, Shutdown, Spec, 
 from exeunt._engine import rows
 from exeunt._engine.backlog import Delivery
 from exeunt._engine.call import Call
+from exeunt._engine.deadlocks import watch_for_deadlock
 from exeunt._engine.turns import FIRST_RETRY, Turns, log, message_of
 from exeunt.store import AlreadyOwned, Fenced, StoreError
 from exeunt.store._lease import Claim
-from exeunt.store._mail import INBOX_HOLDS, Message, read_messages
-from exeunt.store._postbox import inbox_full, label_of
+from exeunt.store._mail import INBOX_HOLDS, Message, inbox_full, label_of, read_messages
 
 if TYPE_CHECKING:
     from exeunt._engine.router import Router
@@ -91,7 +91,7 @@ class Slot:
             router.post(call, partial(self._posted, turns, delivery))
         else:
             turns.backlog.add(delivery := Delivery(message.id, message, router.now(), call))
-            router.watch_for_deadlock(turns, delivery)
+            watch_for_deadlock(turns, delivery)
             self._advance()
 
     def want(self) -> None:
@@ -103,7 +103,7 @@ class Slot:
         elif id not in turns.backlog.known:
             delivery = turns.backlog.add_stored(id, message, self._router.now())
             delivery.is_own = is_own
-            self._router.watch_for_deadlock(turns, delivery)
+            watch_for_deadlock(turns, delivery)
             self._advance()
 
     def put_away(self, why: str) -> None:
@@ -271,7 +271,7 @@ class Slot:
         """Hand over what is ready, and wake `run` for anything else."""
         turns, router = self.turns, self._router
         if turns is None or self._parked is None:
-            router.is_busy(self)
+            router.residents.mark_busy(self)
             return None
         while turns.current is None or turns.loss or router.is_closing:
             if turns.loss or (self._is_closing(turns) and (turns.actor or not turns.running)):
@@ -282,13 +282,13 @@ class Slot:
             if first is None or not self._may_start(turns, first):
                 break
             if turns.actor is None or not self._is_prepared(turns, first):
-                router.is_busy(self)
+                router.residents.mark_busy(self)
                 return self.wake()
             self._deliver(turns, first)
         if turns.running or turns.backlog.queue or turns.turn is not None:
-            router.is_busy(self)
+            router.residents.mark_busy(self)
         else:
-            router.is_idle(self)
+            router.residents.mark_idle(self)
         if turns.current is None and (turns.backlog.reminders or turns.resume_at):
             self._keep_time(turns)
         return None
@@ -418,11 +418,14 @@ class Slot:
         if stored is not None and stored.version > router.version:
             raise Fenced(f"{label_of(self.stream)} has been stored under a newer version.")
         await router.hear_neighbours()
+        if turns.loss or self._is_closing(turns):
+            return None
         try:
             await router.spawn(self, router.layer.spec(turns, stored))
             turns.has_started = True
         except StartError as error:
             turns.actor = None
+            self._spare()
             await _writes_done(turns)
             text = f"{label_of(self.stream)} could not start: {error}"
             self._fail_first(turns, first, ActorStopped(text, reason=error.reason))
@@ -433,7 +436,7 @@ class Slot:
         router, actor, self._doing = self._router, turns.actor, "is stopping"
         assert actor is not None
         was_asked = actor.is_alive
-        router.is_leaving(self)
+        router.residents.remove(self)
         self._kill_later(turns)
         if turns.loss:
             turns.lose(turns.loss)  # it may have started since
@@ -452,15 +455,18 @@ class Slot:
                 self._doing = "has ended, but some of its code is still running"
                 if router.is_closing:
                     raise
-        if self._killer is not None:
-            self._killer.cancel()
-            self._killer = None
+        self._spare()
         self._doing = "is waiting to try a failed message again"
 
     def _kill_later(self, turns: Turns) -> None:
         timeout = self._router.layer.shutdown_timeout
         if self._killer is None and timeout is not None and turns.actor is not None:
             self._killer = self._router.loop.call_later(timeout, self._kill, turns.actor, timeout)
+
+    def _spare(self) -> None:
+        if self._killer is not None:
+            self._killer.cancel()
+            self._killer = None
 
     def _kill(self, actor: Ref[Any], timeout: float) -> None:
         if actor.is_alive:

@@ -15,8 +15,7 @@ from typing import Any
 
 from exeunt.store import Store, StoreError
 from exeunt.store._database import Row
-from exeunt.store._mail import Message
-from exeunt.store._postbox import PROCESSES, News
+from exeunt.store._mail import PROCESSES, Message, News
 
 Record = dict[str, Any]
 

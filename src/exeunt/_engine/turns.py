@@ -19,8 +19,7 @@ from exeunt._engine.faults import describe, encode_fault
 from exeunt.store import Fenced
 from exeunt.store._errors import InboxFull
 from exeunt.store._lease import Claim
-from exeunt.store._mail import Message, Note
-from exeunt.store._postbox import label_of
+from exeunt.store._mail import Message, Note, label_of
 from exeunt.store._requests import Write
 
 if TYPE_CHECKING:

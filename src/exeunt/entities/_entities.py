@@ -9,11 +9,12 @@ from typing import Any, Generic, Self, TypeVar, final
 
 from exeunt import Reply, Spec, System
 from exeunt._engine import rows
-from exeunt._engine.router import Front, Router
+from exeunt._engine.front import Front
+from exeunt._engine.router import Router
 from exeunt.entities._entity import Entity
 from exeunt.entities._kind import EntityKind
 from exeunt.entities._ref import EntityRef, check_open
-from exeunt.store._postbox import label_of
+from exeunt.store._mail import label_of
 from exeunt.store._stream import check_name
 
 E_co = TypeVar("E_co", bound=Entity[Any], covariant=True)

@@ -8,7 +8,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, final, overloa
 
 from exeunt import Reply, ReplyStream
 from exeunt._engine.call import TURN, Call
-from exeunt._engine.router import Front, Router
+from exeunt._engine.front import Front
+from exeunt._engine.router import Router
 from exeunt.entities._handlers import Handler
 from exeunt.entities._kind import EntityKind
 from exeunt.store._mail import Message, Mode

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
 from zlib import crc32
 
-from exeunt.store._database import Database
+from exeunt.store._database import Arrival, Database
+from exeunt.store._errors import InboxFull
 
 INBOX_HOLDS = 10_000
+PROCESSES = "\tprocesses"  # the stream whose items say which process each owner number is
 
 Mode = Literal["send", "ask", "stream", "delete"]
 
@@ -62,6 +65,60 @@ class Note(NamedTuple):
     id: int
     what: str
     data: str = ""
+
+
+@dataclass(slots=True)
+class News:
+    """What one collection found.
+
+    Attributes:
+        messages: Some of those that have arrived, by id.
+        unhosted: Streams that have work waiting, and no living owner.
+        has_more: There may be more of those than one sweep reports.
+        next_due: When the next reminder of any stream is due, if a sweep has looked.
+        departed: Those of `Addressee.callers` that have ended.
+    """
+
+    arrivals: list[Arrival] = field(default_factory=list)
+    messages: dict[int, Message] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    unhosted: list[str] = field(default_factory=list)
+    has_more: bool = False
+    next_due: float | None = None
+    departed: list[int] = field(default_factory=list)
+
+
+class Addressee(Protocol):
+    """Who the mail is for. The writer thread reads its fields, and calls its methods.
+
+    Attributes:
+        kind, version: The streams that it can host. It takes none of a newer version.
+        is_host: Whether it wants to hear of streams that have no owner.
+        callers: The stores whose end it wants to hear of.
+    """
+
+    kind: str
+    version: int
+    is_host: bool
+    callers: Counter[int]
+
+    def now(self) -> float:
+        """The time by which reminders are due, and keys expire."""
+
+    def receive(self, news: News) -> None: ...
+
+
+def inbox_full(stream: str) -> InboxFull:
+    return InboxFull(
+        f"The inbox of {label_of(stream)} has {INBOX_HOLDS:,} messages, which is all that it "
+        "holds. Send more slowly, or see with `exeunt store` whether any process hosts it."
+    )
+
+
+def label_of(stream: str) -> str:
+    """For messages. An entity's stream is named by its kind, a tab and its id."""
+    kind, _, id = stream.rpartition("\t")
+    return f"{kind} {id!r}".lstrip()
 
 
 def checksum(data: str) -> int:

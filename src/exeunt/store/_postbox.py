@@ -1,8 +1,7 @@
-"""Sends and collects one store's mail, and finds the streams that need a host.
+"""Sends and collects one store's mail. It runs on the writer thread.
 
-It runs on the writer thread. Mail is announced by the database's doorbell, which is fast but is not
-heard by a store that is disconnected, and says nothing when an owner dies or a reminder falls due.
-So twice a second a *sweep* asks the indexes what is waiting. An idle sweep writes nothing.
+Mail is announced by the database's doorbell. A store that was disconnected has not heard that, so
+it then lists the inboxes of all its streams.
 """
 
 from __future__ import annotations
@@ -13,84 +12,33 @@ import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from queue import SimpleQueue
+from typing import Any
 
-from exeunt.store import _lease
 from exeunt.store._database import Arrival, Database, Row
-from exeunt.store._errors import InboxFull, StoreError
+from exeunt.store._errors import StoreError
 from exeunt.store._lease import Lease
-from exeunt.store._mail import INBOX_HOLDS, POST, Message, Note, checksum, read_messages
+from exeunt.store._mail import (
+    INBOX_HOLDS,
+    POST,
+    PROCESSES,
+    Addressee,
+    Message,
+    News,
+    Note,
+    checksum,
+    inbox_full,
+    read_messages,
+)
+from exeunt.store._sweeper import Sweeper
 
-SWEEP_EVERY = 0.5
-CLEAR_EVERY = 60.0
-NOTES_LAST = 3600.0  # seconds, for a note whose recipient never reads it
-PROCESSES = "\tprocesses"  # the stream whose items say which process each owner number is
-
-_OVERDUE = 1.0  # seconds for which work may wait before its owner is probed
-_WOKEN_AT_ONCE = 200
 _READ_AHEAD = 32  # messages that are read with their arrivals
 _NOTES_AT_ONCE = 100
-_CLEARED_AT_ONCE = 500
 
 _SEND_NOTE = (
     "INSERT INTO exeunt_notes (recipient, sender, stream, id, what, data, crc, sent)"
     " VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 )
-_WAITING = (
-    "SELECT work.stream, owner, work.{time} FROM exeunt_{table} AS work"
-    " LEFT JOIN exeunt_streams ON exeunt_streams.name = work.stream"
-    " LEFT JOIN exeunt_states AS state ON state.stream = work.stream"
-    " WHERE work.kind = ? AND work.{time} <= ? AND coalesce(state.version, 0) <= ?"
-    " AND coalesce(owner, -1) NOT IN ({skipped}) ORDER BY work.{time} LIMIT {limit}"
-)
-# Each is a table, what identifies a row of it, and the column that says when the row is stale.
-_PERISHABLE = (
-    ("notes", "seq", "sent"),
-    ("inbox", "seq", "deadline"),
-    ("answers", "stream, key", "expires"),
-)
-
-
-@dataclass(slots=True)
-class News:
-    """What one collection found.
-
-    Attributes:
-        messages: Some of those that have arrived, by id.
-        unhosted: Streams that have work waiting, and no living owner.
-        has_more: There may be more of those than one sweep reports.
-        next_due: When the next reminder of any stream is due, if a sweep has looked.
-        departed: Those of `Addressee.callers` that have ended.
-    """
-
-    arrivals: list[Arrival] = field(default_factory=list)
-    messages: dict[int, Message] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
-    unhosted: list[str] = field(default_factory=list)
-    has_more: bool = False
-    next_due: float | None = None
-    departed: list[int] = field(default_factory=list)
-
-
-class Addressee(Protocol):
-    """Who the mail is for. The writer thread reads its fields, and calls its methods.
-
-    Attributes:
-        kind, version: The streams that it can host. It takes none of a newer version.
-        is_host: Whether it wants to hear of streams that have no owner.
-        callers: The stores whose end it wants to hear of.
-    """
-
-    kind: str
-    version: int
-    is_host: bool
-    callers: Counter[int]
-
-    def now(self) -> float:
-        """The time by which reminders are due, and keys expire."""
-
-    def receive(self, news: News) -> None: ...
 
 
 class Postbox:
@@ -106,14 +54,10 @@ class Postbox:
         self._addressee = addressee
         self.doorbell = database.doorbell()
         self.is_listening = False
-        self.sweep_at = 0.0
-        self._cleared_at = 0.0
+        self.sweeper = Sweeper(database, lease, addressee)
         self._read_notes: set[int] = set()  # by `seq`; the next write of mail deletes them
         self._has_notes = False
         self._may_have_missed = False
-        self._alive_until: dict[int, float] = {}  # saves asking about an owner for each request
-        self._lapsed_at: dict[int, float] = {}
-        self._next_due: float | None = None
 
     def listen(self) -> None:
         db = self._db
@@ -124,7 +68,7 @@ class Postbox:
             sql = "INSERT INTO exeunt_items VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
             db.run(sql, (PROCESSES, str(db.owner), who, checksum(who)))
         self.is_listening = self._may_have_missed = True
-        self.sweep_at = 0
+        self.sweeper.hurry()
 
     def end(self) -> None:
         db = self._db
@@ -137,17 +81,6 @@ class Postbox:
     def clock_gap(self) -> float:
         """What to add to a `time.monotonic()` to get the database's time."""
         return self._db.time() - time.monotonic()
-
-    def is_hosting(self, owner: int | None) -> bool:
-        """Whether that owner is another store, and has its lease as far as is known."""
-        if owner is None or owner == self._db.owner:
-            return False
-        now = time.monotonic()
-        if self._alive_until.get(owner, 0) < now:
-            if self._lease.liveness_of(owner) is not True or self._lease.is_suspended(owner):
-                return False
-            self._alive_until[owner] = now + SWEEP_EVERY
-        return True
 
     # Sending.
 
@@ -167,19 +100,22 @@ class Postbox:
     # Collecting.
 
     def is_due(self) -> bool:
-        return self._has_notes or self.doorbell.is_due() or time.monotonic() >= self.sweep_at
+        return self._has_notes or self.doorbell.is_due() or time.monotonic() >= self.sweeper.due_at
+
+    def wait(self, queue: SimpleQueue[Any], until: float) -> Any:
+        """Like `queue.get`, but it raises `Empty` at that monotonic time, or once `is_due`."""
+        until = 0 if self._has_notes else min(until, self.sweeper.due_at)
+        return self.doorbell.wait(queue, max(0, until - time.monotonic()))
 
     def sweep(self) -> None:
         """`collect`, with a sweep now."""
-        self.sweep_at, self._next_due = 0, None
+        self.sweeper.hurry()
         self.collect()
 
     def collect(self) -> None:
         """Tell the addressee what is new. If this fails, the next sweep makes up for it."""
         news, has_missed = News(), self._may_have_missed
-        is_sweep = time.monotonic() >= self.sweep_at
-        if is_sweep:
-            self.sweep_at = time.monotonic() + SWEEP_EVERY
+        is_sweep = self.sweeper.take_turn()
         has_notes, self._has_notes, self._may_have_missed = self._has_notes, False, True
         arrivals, is_rung = self.doorbell.heard()
         if has_missed:
@@ -190,7 +126,7 @@ class Postbox:
         self._may_have_missed = False
         try:
             if is_sweep:
-                self._sweep(news)
+                self.sweeper.sweep(news)
         finally:
             if news != _NOTHING:
                 self._addressee.receive(news)
@@ -239,82 +175,6 @@ class Postbox:
             note = Note(*cells)
             news.notes.append(note if checksum(note.data) == crc else note._replace(what="damaged"))
 
-    # Sweeping.
-
-    def _sweep(self, news: News) -> None:
-        db, addressee = self._db, self._addressee
-        now = addressee.now()
-        self._lease.stay_registered()
-        if addressee.is_host:
-            self._find_unhosted("inbox", "sent", db.time(), news)
-            self._find_unhosted("reminders", "due", now, news)
-            sql = "SELECT min(due) FROM exeunt_reminders WHERE kind = ? AND due > ?"
-            [(due,)] = db.run(sql, (addressee.kind, now))
-            if due != self._next_due:
-                news.next_due = self._next_due = due
-        callers = addressee.callers.keys() - {db.owner}
-        self._lapsed_at = {one: at for one, at in self._lapsed_at.items() if one in callers}
-        news.departed = [caller for caller in callers if self._has_departed(caller)]
-        if abs(now - self._cleared_at) > CLEAR_EVERY and self._clear(now):
-            self._cleared_at = now
-
-    def _find_unhosted(self, table: str, column: str, now: float, news: News) -> None:
-        """Each living owner that it comes upon is left out of the next try."""
-        addressee, skipped = self._addressee, [self._db.owner]
-        while True:
-            marks = ",".join("?" * len(skipped))
-            sql = _WAITING.format(table=table, time=column, skipped=marks, limit=_WOKEN_AT_ONCE)
-            rows = self._db.run(sql, (addressee.kind, now, addressee.version, *skipped))
-            oldest = {owner: since for _, owner, since in reversed(rows)}
-            living = [owner for owner in oldest if self.is_hosting(owner)]
-            for owner in living:
-                if now - oldest[owner] > _OVERDUE:
-                    self._lease.probe(owner)
-            if not living or len(rows) < _WOKEN_AT_ONCE:
-                news.has_more = news.has_more or len(rows) == _WOKEN_AT_ONCE
-                news.unhosted += [stream for stream, owner, _ in rows if owner not in living]
-                return
-            skipped += living
-
-    def _has_departed(self, caller: int) -> bool:
-        liveness = self._lease.liveness_of(caller)
-        if isinstance(liveness, bool):
-            self._lapsed_at.pop(caller, None)
-            return not liveness
-        now = time.monotonic()
-        return now - self._lapsed_at.setdefault(caller, now) > _lease.LONGEST_WAIT
-
-    def _clear(self, now: float) -> bool:
-        """Delete some of what has expired, or was left by the dead. Returns whether that is all."""
-        db, is_all = self._db, True
-        db.set_clock()
-        # A stream that has begun keeps its row, whatever its deadline was.
-        limits = (db.time() - NOTES_LAST, db.time() - NOTES_LAST, now)
-        for (table, key, column), limit in zip(_PERISHABLE, limits, strict=True):
-            stale = f"SELECT {key} FROM exeunt_{table} WHERE {column} < ?"
-            stale += " AND started = 0" * (table == "inbox") + f" LIMIT {_CLEARED_AT_ONCE}"
-            began = time.monotonic()
-            while db.run(stale, (limit,)):
-                with db.transaction():
-                    sql = f"DELETE FROM exeunt_{table} WHERE {column} < ? AND ({key}) IN ({stale})"
-                    db.run(sql, (limit, limit))
-                if time.monotonic() - began > SWEEP_EVERY / 10:
-                    is_all = False
-                    break
-        self._alive_until.clear()
-        self._lease.clear_after_the_dead()
-        keys = [
-            key for (key,) in db.run("SELECT key FROM exeunt_items WHERE stream = ?", (PROCESSES,))
-        ]
-        if dead := [
-            k for k in keys if int(k) != db.owner and self._lease.liveness_of(int(k)) is False
-        ]:
-            with db.transaction():
-                db.run_for(
-                    "DELETE FROM exeunt_items WHERE stream = ? AND key IN ({})", dead, PROCESSES
-                )
-        return is_all
-
 
 _NOTHING = News()
 
@@ -322,7 +182,7 @@ _NOTHING = News()
 class Outgoing:
     """The mail of one transaction."""
 
-    def __init__(self, postbox: Postbox, db: Database, lease: Lease, all: list[Message]) -> None:
+    def __init__(self, postbox: Postbox, db: Database, lease: Lease, wanted: list[Message]) -> None:
         self._postbox = postbox
         self._db = db
         self._lease = lease
@@ -330,7 +190,7 @@ class Outgoing:
         self._notes: list[Note] = []
         self._recipients: set[int] = set()
         self._sizes: Counter[str] = Counter()
-        if streams := {message.stream for message in all}:
+        if streams := {message.stream for message in wanted}:
             sql = "SELECT stream, count(*) FROM exeunt_inbox WHERE stream IN ({}) GROUP BY stream"
             self._sizes.update(dict(db.run_for(sql, streams)))
 
@@ -370,19 +230,6 @@ class Outgoing:
     def committed(self) -> None:
         is_talking = bool(self._notes) or any(one.mode != "send" for one in self._messages)
         self._postbox.sent(self._recipients, expects_more=is_talking)
-
-
-def inbox_full(stream: str) -> InboxFull:
-    return InboxFull(
-        f"The inbox of {label_of(stream)} has {INBOX_HOLDS:,} messages, which is all that it "
-        "holds. Send more slowly, or see with `exeunt store` whether any process hosts it."
-    )
-
-
-def label_of(stream: str) -> str:
-    """For messages. An entity's stream is named by its kind, a tab and its id."""
-    kind, _, id = stream.rpartition("\t")
-    return f"{kind} {id!r}".lstrip()
 
 
 def _to_row(m: Message, clock_gap: float, now: float) -> Row:

@@ -10,7 +10,7 @@ from typing import Self, final
 from exeunt.store._database import Database
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, OnLost
-from exeunt.store._postbox import Addressee
+from exeunt.store._mail import Addressee
 from exeunt.store._sqlite import Sqlite
 from exeunt.store._stream import Stream, check_name
 from exeunt.store._writer import WriterThread

@@ -17,7 +17,8 @@ from exeunt.store import _lease
 from exeunt.store._database import DEADLINE, Database, Row
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim, Lease, TakeoverWait
-from exeunt.store._postbox import Addressee, Postbox
+from exeunt.store._mail import Addressee
+from exeunt.store._postbox import Postbox
 from exeunt.store._requests import Answer, Kind, Request, Then, Write, in_groups, resolve_futures
 from exeunt.store._watchdog import Watchdog
 
@@ -154,9 +155,7 @@ class WriterThread:
         due = min(self._heartbeat_at, self._poll_at, now + _lease.HEARTBEAT)
         try:
             if postbox is not None and self.database.is_connected:
-                batch = [
-                    postbox.doorbell.wait(self._queue, max(0, min(due, postbox.sweep_at) - now))
-                ]
+                batch = [postbox.wait(self._queue, due)]
             else:
                 batch = [self._queue.get(timeout=max(0, due - now))]
         except Empty:
