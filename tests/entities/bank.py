@@ -124,6 +124,10 @@ class Account(Entity[Ledger]):
                 self.state.lines.append(Decimal(1))
             case ("assign",):
                 self.state = Ledger(["new"])
+            case ("tick",):
+                self.remind("tick", 0.05, Account.do, "tick")
+            case "delete", id:
+                await self.world.accounts.delete(id)
             case ("nothing",):
                 pass
             case _:

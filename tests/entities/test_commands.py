@@ -83,6 +83,9 @@ async def test_a_message_that_was_set_aside_can_be_retried_or_dropped(
         assert text.replace("\n", "").isprintable() and "raise OSError(ESCAPE)" in text
         world.gates["mended"].set()
         assert "Nothing was changed" in await run("failed", "--drop", "1", "--drop", "9", status=1)
+        async with bank(kind="Other") as other:
+            await other.get("a").ask(Account.add, 1)
+        assert "of that kind" in await run("failed", "--kind", "Other", "--drop", "1", status=1)
         assert await run("failed", "--drop", str(first["number"])) == "Dropped 1.\n"
         assert await run("failed", "--retry", str(second["number"]), "--json") == {"retried": [2]}
         await world.saw("y")

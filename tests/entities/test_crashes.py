@@ -9,11 +9,11 @@ import signal
 import subprocess
 import sys
 from collections import Counter, defaultdict
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import pytest
 
-from exeunt import ActorStopped, NoConnection
+from exeunt import ActorStopped, AskTimeout, NoConnection
 from tests import postgres
 from tests.entities.bank import Account, count, lines
 from tests.entities.storm import ACCOUNTS, open_accounts
@@ -83,6 +83,7 @@ async def test_a_turn_that_had_saved_or_yielded_is_not_run_again(bank, store_url
 
 async def test_a_message_under_which_processes_keep_dying_is_set_aside(bank, store_url, world):
     async with bank(host=False) as caller:
+        await caller.get("a").send(Account.do, "tick")
         await caller.get("a").send(Account.do, "add x", "wait poison")
         await caller.get("a").send(Account.add, "next")
     for _ in range(5):
@@ -122,6 +123,21 @@ async def test_a_suspended_owner_loses_its_lease_and_then_commits_nothing(
             frozen.send_signal(signal.SIGCONT)
             assert await line_of(frozen) == "3"
             assert await lines(heir) == ["once", "heir", "woken"]
+
+
+async def test_asks_with_short_timeouts_find_out_a_suspended_owner_too(
+    bank, store_url, monkeypatch
+):
+    tune(monkeypatch, wait=0.5)
+    async with host(store_url) as frozen, bank() as it:
+        frozen.stdin.write("it.get('a').ask(Account.add, 1)\n")
+        assert await line_of(frozen) == "1"
+        frozen.send_signal(signal.SIGSTOP)
+        answer = None
+        while answer is None:
+            with suppress(AskTimeout):
+                answer = await it.get("a").with_timeout(0.2).ask(Account.read)
+        assert answer == [1]
 
 
 async def test_a_busy_owner_keeps_its_lease(bank, store_url, world):

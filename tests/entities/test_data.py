@@ -11,6 +11,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -145,6 +146,45 @@ async def test_a_change_that_the_json_does_not_show_is_refused_too(bank):
     async with bank(Kennel) as it:
         with pytest.raises(ValueError, match="would come back as Pet"):
             await it.get("a").ask(Kennel.train)
+
+
+def test_a_time_in_the_hour_that_is_repeated_each_autumn_is_stored():
+    class Visit(pydantic.BaseModel):
+        at: datetime
+
+    for fold, offset in ((0, "+02:00"), (1, "+01:00")):
+        visit = Visit(at=datetime(2026, 10, 25, 2, 30, fold=fold, tzinfo=ZoneInfo("Europe/Berlin")))
+        assert (
+            Codec(list[Visit], "It").encode([visit])[0]
+            == f'[{{"at":"2026-10-25T02:30:00{offset}"}}]'
+        )
+
+
+async def test_a_process_whose_class_lacks_a_stored_field_does_not_erase_it(
+    bank, store_url, events
+):
+    class New(Entity[list[Dog]]):
+        def __init__(self, world):
+            pass
+
+        def add(self) -> None:
+            self.state.append(Dog(tricks=2))
+
+    class Old(Entity[list[Pet]]):
+        __init__ = New.__init__
+
+        def add(self) -> None:
+            self.state.append(Pet())
+
+    events.expect_panic(TypeError)
+    async with bank(New) as new:
+        await new.get("a").ask(New.add)
+    async with bank(Old) as old:
+        with pytest.raises(ActorStopped, match=r"the field .?'tricks.?', which this process"):
+            await old.get("a").ask(Old.add)
+    async with bank(type("Dropped", (Old,), {"version": 2})) as dropped:
+        assert await dropped.peek("a") == [Pet()]
+    assert execute(store_url, "SELECT data FROM exeunt_states") == [('[{"name":"","tricks":2}]',)]
 
 
 def test_a_class_without_equality_goes_by_its_fields():

@@ -61,8 +61,8 @@ async def test_any_host_takes_overdue_reminders_in_order_and_before_new_messages
         for id in "ab":
             await first.get(id).ask(Account.do, "remind x 20 add 2", "remind y 10 add 1")
     async with bank(host=False) as caller:
-        await caller.get("a").send(Account.add, "sent")
         await asyncio.sleep(DAY)
+        await caller.get("a").send(Account.add, "sent")
     async with bank() as second:
         assert await second.get("a").ask(Account.do, "add asked") == ["1", "2", "sent", "asked"]
         await asyncio.sleep(1)
@@ -102,6 +102,28 @@ async def test_a_reminder_that_panics_backs_off_holds_up_nothing_and_is_set_asid
         await asyncio.sleep(DAY)
     assert (world.seen.count("panic"), count(store_url, "reminders")) == (5, 0)
     assert execute(store_url, "SELECT reminder FROM exeunt_failed") == [("r",)]
+
+
+async def test_a_datetime_is_a_moment_of_the_virtual_clock(bank):
+    deadline = datetime.now(UTC) + timedelta(days=10)
+    async with bank(Timely) as it:
+        await asyncio.sleep(9 * DAY)
+        await it.get("a").ask(Timely.set, deadline)
+        await asyncio.sleep(DAY - 60)
+        assert await lines(it) == []
+        await asyncio.sleep(120)
+        assert await lines(it) == ["rang"]
+
+
+async def test_a_message_that_was_stored_before_a_reminder_was_due_runs_first(bank, store_url):
+    async with bank() as it:
+        await it.get("a").ask(Account.do, "remind r 1000 add expired")
+    async with bank(host=False) as it:
+        await it.get("a").send(Account.add, "paid")
+    execute(store_url, "UPDATE exeunt_inbox SET sent = sent - 2000")  # as after an outage
+    execute(store_url, "UPDATE exeunt_reminders SET due = due - 2000")
+    async with bank() as it:
+        assert await it.get("a").ask(Account.read) == ["paid", "expired"]
 
 
 async def test_a_time_without_a_zone_is_refused(bank, events):

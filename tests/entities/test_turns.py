@@ -270,6 +270,63 @@ async def test_a_send_to_another_kind_is_part_of_the_turn_and_comes_before_a_lat
         assert await lines(other, "b") == [f"{w}{n}" for n in range(20) for w in ("", "asked")]
 
 
+async def test_a_turn_can_send_to_a_kind_that_is_not_open(bank, world):
+    async with bank() as first:
+        other = bank(kind="Other")
+        await first.get("a").ask(Account.do, "send b add early")
+        async with other:
+            await world.saw("early")
+        await first.get("a").ask(Account.do, "send b add late")
+    async with bank(kind="Other") as other:
+        assert await other.get("b").ask(Account.read) == ["early", "late"]
+
+
+async def test_a_send_that_comes_during_a_hooks_commit_is_not_lost(bank, world):
+    class Eager(Account):
+        def on_start(self):
+            if self.id == "a":
+                self.add("started")
+                tasks.append(asyncio.ensure_future(self.do("send b add sent")))
+
+    tasks = []
+    async with bank(Eager) as it:
+        await it.get("a").ask(Account.read)
+        await tasks[0]
+        assert await it.get("b").ask(Account.read) == ["sent"]
+
+
+async def test_an_entity_deletes_itself_as_part_of_its_turn(accounts):
+    async with accounts() as it:
+        await (a := it.get("a")).ask(Account.add, "x")
+        with pytest.raises(Overdrawn):
+            await a.ask(Account.do, "delete a", "refuse")
+        assert await a.ask(Account.do, "delete a") == ["x"]
+        assert (await a.ask(Account.read), await it.peek("a")) == ([], None)
+
+
+async def test_a_turn_that_has_stopped_waiting_is_no_part_of_a_cycle(bank, world):
+    class Impatient(Account):
+        async def give_up_on_b(self) -> None:
+            asked = asyncio.ensure_future(self.do("ask b wait g"))
+            await self.world.saw("g")
+            asked.cancel()
+
+        async def _step(self, word, *rest):
+            await super()._step(word, *rest)
+            if (self.id, *rest) == ("b", "g"):
+                await self.do("ask a add x")
+
+    async with bank(Impatient) as it:
+        await it.get("a").ask(Impatient.give_up_on_b)
+        waiting = it.get("a").ask(Account.do, "ask c wait h")
+        await world.saw("h")
+        world.gates["g"].set()
+        await asyncio.sleep(0.5)  # twice the time after which a cycle is looked for
+        world.gates["h"].set()
+        await asyncio.gather(waiting, world.saw("x"))
+        assert world.seen.count("start b") == 1
+
+
 async def test_a_send_to_another_store_goes_at_once(bank, system, tmp_path, world):
     elsewhere = Entities(system, Account.spec(world), f"sqlite:///{tmp_path}/other.db")
     async with bank() as first, elsewhere as world.accounts:

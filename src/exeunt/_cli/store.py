@@ -86,7 +86,11 @@ def failed(
     if retry and drop:
         raise click.UsageError("Give --retry or --drop, and not both.")
     if numbers := sorted({*retry, *drop}):
-        _survey(url, lambda it: it.resolve(numbers, retry=bool(retry)), sends=True)
+        _survey(
+            url,
+            lambda it: it.resolve(numbers, _stored_kind(it, kind), retry=bool(retry)),
+            sends=True,
+        )
         done = "retried" if retry else "dropped"
         text = f"{done.title()} {', '.join(map(str, numbers))}."
         click.echo(json.dumps({done: numbers}) if as_json else text)

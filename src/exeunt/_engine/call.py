@@ -50,13 +50,12 @@ class Turn:
     """One run of a handler, as the requests that it makes see it.
 
     Attributes:
-        place: Which store its entity is in.
-        chain: The streams that can do nothing else until it is over.
+        chain: The turns that wait for it, as in a `Message`, and unless it is concurrent, itself.
         sends: Where its sends wait for its commit, or `None` if they go at once.
         waits: Its requests that have not been answered.
     """
 
-    place: object
+    router: Router
     chain: str | None
     sends: list[tuple[Any, Message]] | None
     is_open: bool = True

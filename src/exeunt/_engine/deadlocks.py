@@ -1,6 +1,6 @@
 """Refuses a request that closes a cycle of turns which wait for each other.
 
-A request carries the chain of streams that wait for it. The rest of the cycle is followed through
+A request carries the chain of turns that wait for it. The rest of the cycle is followed through
 the turns of this process, so one that has three or more parts in different processes is not seen.
 """
 
@@ -26,24 +26,33 @@ def _check(turns: Turns, delivery: Delivery) -> None:
         return
     message = message_of(delivery)
     chain = (message.chain or "").split("\n")
-    if (last := _closes_cycle(turns, chain)) is not None:
-        cycle = " → ".join(map(label_of, (*dict.fromkeys((*chain, turns.stream)), last)))
-        text = f"{message.method}() would wait for ever, in a cycle of turns: {cycle}."
+    if cycle := _cycle(turns, chain):
+        path = " → ".join(map(label_of, (*cycle, cycle[0])))
+        text = f"{message.method}() would wait for ever, in a cycle of turns: {path}."
         turns.refuse(delivery, Deadlock(f"{text} Make one of those asks a send."))
 
 
-def _closes_cycle(turns: Turns, chain: list[str]) -> str | None:
-    """Follow what a stream's turn waits for. Returns the stream of the chain that this leads to."""
-    seen, frontier = {turns}, [turns]
+def _cycle(turns: Turns, chain: list[str]) -> list[str]:
+    """Follow what a stream's turn waits for. Returns the streams of a cycle, if that leads to one.
+
+    A turn of the chain may have stopped waiting since. So one that is here must still be running,
+    and of those that are elsewhere only the last counts, whose request this is.
+    """
+    streams = [line.partition(" ")[2] for line in chain]
+    paths: dict[Turns, list[str]] = {turns: []}  # the streams on the way to each
+    frontier = [turns]
     while frontier:
         one = frontier.pop()
-        for call in one.turn.waits if one.turn is not None else ():
-            if one.stream in chain:
-                return one.stream
-            if call.message.stream in chain:
-                return call.message.stream
-            slot = call.router.slots.get(call.message.stream)
-            if slot is not None and slot.turns is not None and slot.turns not in seen:
-                seen.add(slot.turns)
+        if one.turn is None or not one.turn.waits:
+            continue
+        if (own := (one.turn.chain or "").rpartition("\n")[2]) in chain:
+            return streams[chain.index(own) :] + paths[one]
+        for call in one.turn.waits:
+            slot, path = call.router.slots.get(call.message.stream), [*paths[one], one.stream]
+            if slot is None or slot.turns is None:
+                if call.message.stream == streams[-1]:
+                    return streams[-1:] + path
+            elif slot.turns not in paths:
+                paths[slot.turns] = path
                 frontier.append(slot.turns)
-    return None
+    return []

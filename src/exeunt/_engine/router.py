@@ -61,7 +61,8 @@ class Router:
         self._system = system
         self.layer = layer
         self.kind, self.version = layer.name, layer.version
-        self._store = Store(url)
+        self._url, self._store = url, Store(url)
+        self.owner = 0  # its store's number, once that is open
         self._store._addressee = self
         self.database = self._store._database
         self._idle, self._limit = idle, limit
@@ -188,23 +189,22 @@ class Router:
         owner, version = rows.read_owner(self.database, stream)
         return self.postbox.sweeper.is_hosting(owner), version
 
-    def call_on_loop(self, function: Callable[..., object], *args: Any) -> None:
-        if self._thread == get_ident():
-            function(*args)
-        else:
-            with suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(function, *args)
+    def shares_store_with(self, other: Router) -> bool:
+        """The other need not be open."""
+        place = self.database.place
+        return place == other.database.place or (
+            other.database.place is None and self._url == other._url
+        )
 
     async def hear_neighbours(self) -> None:
         """Have this process's other kinds collect their mail, before an entity starts here.
 
         What it has sent from its last process then comes before what it asks from this one.
         """
-        place = self.database.place
         routers = [
             one
             for one in _open
-            if one.kind != self.kind and one.loop is self.loop and one.database.place == place
+            if one.kind != self.kind and one.loop is self.loop and self.shares_store_with(one)
         ]
         for collected in [one.submit("read", None, one.postbox.collect) for one in routers]:
             with suppress(StoreError):
@@ -339,7 +339,12 @@ class Router:
 
     def arrived(self, stream: str, id: int) -> None:
         """A turn in this process has committed a message for one of this router's streams."""
-        if (slot := self.slots.get(stream)) is None:
+        if not self.is_open:
+            return
+        if self._thread != get_ident():
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self.arrived, stream, id)
+        elif (slot := self.slots.get(stream)) is None:
             self.wake(stream)
         else:
             slot.arrived(id, None, is_own=True)

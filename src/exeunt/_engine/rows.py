@@ -47,9 +47,10 @@ def read_state(db: Database, stream: str) -> StoredState | None:
     return None
 
 
-def read_backlog(db: Database, stream: str, kind: str) -> tuple[list[int], list[StoredReminder]]:
-    """The ids of its messages in their order, and its reminders."""
-    ids = db.run("SELECT id FROM exeunt_inbox WHERE stream = ? ORDER BY seq", (stream,))
+def read_backlog(db: Database, stream: str, kind: str) -> tuple[list[Row], list[StoredReminder]]:
+    """The id and the age in seconds of each of its messages, in their order, and its reminders."""
+    sql = "SELECT id, ? - sent FROM exeunt_inbox WHERE stream = ? ORDER BY seq"
+    ages = db.run(sql, (db.time(), stream))
     sql = (
         "SELECT name, due, method, data, attempts, crashes, started, crc FROM exeunt_reminders"
         " WHERE stream = ?"
@@ -60,7 +61,7 @@ def read_backlog(db: Database, stream: str, kind: str) -> tuple[list[int], list[
         message.attempts, message.crashes, message.started = attempts, crashes, started
         message.is_damaged = checksum(str(data)) != crc
         reminders.append(StoredReminder(name, due, message))
-    return [id for (id,) in ids], reminders
+    return ages, reminders
 
 
 def read_answer(db: Database, stream: str, key: str, now: float) -> StoredAnswer | None:

@@ -17,7 +17,7 @@ from exeunt._engine.deadlocks import watch_for_deadlock
 from exeunt._engine.turns import FIRST_RETRY, Turns, log, message_of
 from exeunt.store import AlreadyOwned, Fenced, StoreError
 from exeunt.store._lease import Claim
-from exeunt.store._mail import INBOX_HOLDS, Message, inbox_full, label_of, read_messages
+from exeunt.store._mail import DELETE, INBOX_HOLDS, Message, inbox_full, label_of, read_messages
 
 if TYPE_CHECKING:
     from exeunt._engine.router import Router
@@ -194,9 +194,11 @@ class Slot:
             self.turns = turns
             for call in self._take_waiting():
                 self.accept(call)
-            ids, reminders = await reading
+            ages, reminders = await reading
             now = router.now()
-            backlog.put_first([backlog.known.get(id) or Delivery(id, None, now) for id in ids])
+            backlog.put_first(
+                backlog.known.get(id) or Delivery(id, None, now - age) for id, age in ages
+            )
             for name, due, message in reminders:
                 backlog.set_reminder(name, Delivery(0, message, due, reminder=name))
             first = backlog.first(now)
@@ -315,7 +317,7 @@ class Slot:
             message is None
             or message.started
             or message.is_damaged
-            or message.mode == "delete"
+            or message.method == DELETE
             or (message.key is not None and not first.is_new)
             or self._suspects_crash
             or _has_expired(first)
@@ -341,9 +343,9 @@ class Slot:
             if first.call is None:
                 turns.count_crash(first)
                 await _writes_done(turns)
-        elif message.mode == "delete" and turns.actor is not None:
+        elif message.method == DELETE and turns.actor is not None:
             self._leaving = Shutdown("deleted")
-        elif message.mode == "delete":
+        elif message.method == DELETE:
             turns.start(first)
             if turns.begin(first):
                 turns.delete(first)

@@ -111,15 +111,16 @@ class Survey:
             )
         ]
 
-    def resolve(self, numbers: list[int], *, retry: bool) -> None:
+    def resolve(self, numbers: list[int], kind: str | None, *, retry: bool) -> None:
         """Drop these messages, or put them at the end of their inboxes: all of them, or none."""
         db, postbox = self._db, self._writer.postbox
         assert postbox is not None
         with db.transaction():
             sql = "SELECT number, stream, kind, method, data, key FROM exeunt_failed"
             rows = sorted(db.run_for(f"{sql} WHERE number IN ({{}}){db.for_update}", set(numbers)))
-            if missing := set(numbers) - {row[0] for row in rows}:
-                raise StoreError(f"No message is set aside as {min(missing)}. Nothing was changed.")
+            if missing := set(numbers) - {row[0] for row in rows if kind in (None, row[2])}:
+                which = "message" if kind is None else "message of that kind"
+                raise StoreError(f"No {which} is set aside as {min(missing)}. Nothing was changed.")
             db.run_for("DELETE FROM exeunt_failed WHERE number IN ({})", numbers)
             if retry:
                 messages = [

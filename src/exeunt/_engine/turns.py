@@ -241,7 +241,8 @@ class Turns:
             if delivery.call is None and not self._is_replaced(delivery, change):
                 statements.append(_progress(delivery))
             if message.key is not None:
-                statements.append(self._answer(message, "fault", encode_fault(self.cut_short())))
+                cut_short = self.cut_short("the first request with its key saved, and then ended")
+                statements.append(self._answer(message, "fault", encode_fault(cut_short)))
         write = Write(statements, [message for _, message in change.sends])
         self._storing = written = self._write(write, partial(self._changed_if, change))
         await asyncio.wait([written])
@@ -390,7 +391,7 @@ class Turns:
             for name, reminder in change.reminders.items():
                 self.backlog.set_reminder(name, reminder)
             for router, message in change.sends:
-                router.call_on_loop(router.arrived, message.stream, message.id)
+                router.arrived(message.stream, message.id)
         change.then(change, error is None)
 
     def _write(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections.abc as abc
 import dataclasses
+import json
 import typing
 from collections import deque
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import pydantic
@@ -20,6 +22,7 @@ _NOT_DATA = (
     *(type, abc.Callable, abc.Awaitable, abc.Coroutine, pydantic.ImportString),
     *(abc.Iterable, abc.Iterator, abc.Generator, abc.AsyncIterable, abc.AsyncIterator),
 )
+_OF_A_MODEL = ("__pydantic_extra__", "__pydantic_private__")
 _LONGEST_CAUSE = 300
 _SMALL = 2**63
 
@@ -77,6 +80,15 @@ class Codec:
             return self._from_json(data, by_alias=False, by_name=True)
         except pydantic.ValidationError as error:
             raise TypeError(f"{self._what} was stored with another type: {_brief(error)}") from None
+
+    def check_nothing_lost(self, value: Any, data: str) -> None:
+        """Raise if the JSON that a value was read from has a field which its type lacks."""
+        again = self.dump(value)
+        if again != data and (lost := {*_paths(json.loads(data))} - {*_paths(json.loads(again))}):
+            raise TypeError(
+                f"{self._what} was stored with the field {min(lost)[1:]!r:.200}, which this "
+                "process's class lacks, and would erase"
+            )
 
     def _refusal(self, why: str) -> Unstorable:
         return Unstorable(f"{self._what} cannot be stored, since {why.rstrip('.')}.")
@@ -160,6 +172,16 @@ def _types_in(schema: Any) -> Iterator[str]:
             yield from _types_in(one)
 
 
+def _paths(data: Any, path: str = "") -> Iterator[str]:
+    if type(data) is dict:
+        for key, one in data.items():
+            yield f"{path}.{key}"
+            yield from _paths(one, f"{path}.{key}")
+    elif type(data) is list:
+        for one in data:
+            yield from _paths(one, path)
+
+
 def _difference(value: Any, copy: Any, path: str) -> str | None:
     """Where and how the copy differs, if it does. A class without `__eq__` goes by its fields."""
     try:
@@ -175,12 +197,15 @@ def _difference(value: Any, copy: Any, path: str) -> str | None:
         elif isinstance(value, dict) and value.keys() == copy.keys():
             parts = ((f"[{key!r:.50}]", one, copy[key]) for key, one in value.items())
         elif dataclasses.is_dataclass(kind) or isinstance(value, pydantic.BaseModel):
-            names = vars(value) if isinstance(value, pydantic.BaseModel) else _fields(kind)
+            is_model = isinstance(value, pydantic.BaseModel)
+            names = [*vars(value), *_OF_A_MODEL] if is_model else _fields(kind)
             parts = ((f".{one}", getattr(value, one), getattr(copy, one, None)) for one in names)
+        elif kind is datetime and value.isoformat() == copy.isoformat():
+            return None  # in the hour that is repeated each autumn, `==` is false across zones
     for step, one, other in parts or ():
         if difference := _difference(one, other, f"{path}{step}".removeprefix("it.")):
             return difference
-    if parts is not None and not isinstance(value, pydantic.BaseModel):
+    if parts is not None:
         return None
     return (
         f"{path} would come back as {copy!r:.100}, and not as {value!r:.100}. "

@@ -9,7 +9,6 @@ from typing import Any, Generic, Self, TypeVar, final
 
 from exeunt import Reply, Spec, System
 from exeunt._engine import rows
-from exeunt._engine.front import Front
 from exeunt._engine.router import Router
 from exeunt.entities._entity import Entity
 from exeunt.entities._kind import EntityKind
@@ -98,10 +97,9 @@ class Entities(Generic[E_co]):
     def delete(self, id: str) -> Reply[None]:
         """Stop it, after the messages so far, and remove its state, its reminders and its keys.
 
-        A later message starts it afresh.
+        A later message starts it afresh. In an entity's turn, even its own, this is like a `send`.
         """
-        call = self.get(id)._call("delete", None, (), {})
-        return self._router.front.ask(Front.request, call)
+        return self.get(id)._delete()
 
     def _stream(self, id: str) -> str:
         return f"{self._kind.kind}\t{check_name(id)}"

@@ -86,7 +86,10 @@ class EntityKind:
             migrated = self.cls.migrate(json.loads(data), stored.version)
             data = to_json(migrated, by_alias=False, bytes_mode="base64").decode()
         try:
-            return self.state.decode(data)
+            state = self.state.decode(data)
+            if stored.version == self.version:
+                self.state.check_nothing_lost(state, data)
+            return state
         except TypeError as error:
             advice = f"Raise {name}.version, and convert it in {name}.migrate()."
             raise TypeError(f"{error}. {advice}") from None

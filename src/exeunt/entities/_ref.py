@@ -12,7 +12,7 @@ from exeunt._engine.front import Front
 from exeunt._engine.router import Router
 from exeunt.entities._handlers import Handler
 from exeunt.entities._kind import EntityKind
-from exeunt.store._mail import Message, Mode
+from exeunt.store._mail import DELETE, Message, Mode
 from exeunt.store._stream import check_name
 
 E_co = TypeVar("E_co", covariant=True)
@@ -64,13 +64,11 @@ class EntityRef(Generic[E_co]):
 
         In the turn of an entity of the same store, it is stored with that turn, or not at all.
         """
-        router, handler = self._router, self._kind.handler_for(method, stream=False)
+        handler = self._kind.handler_for(method, stream=False)
+        if (joined := self._join_turn(handler, args, kwargs)) is not None:
+            return joined
         call = self._call("send", handler, args, kwargs)
-        turn = call.asker
-        if turn is not None and turn.sends is not None and turn.place == router.database.place:
-            turn.sends.append((router, call.message))
-            return router.front.ask(Front.nothing)
-        return router.front.ask(Front.request, call)
+        return self._router.front.ask(Front.request, call)
 
     def stream(
         self,
@@ -97,17 +95,39 @@ class EntityRef(Generic[E_co]):
         key = check_name(key, "a key")
         return EntityRef(self._router, self._kind, self._stream, self._timeout, key)
 
+    def _delete(self) -> Reply[None]:
+        if (joined := self._join_turn(None, (), {})) is not None:
+            return joined
+        call = self._call("ask", None, (), {})
+        return self._router.front.ask(Front.request, call)
+
+    def _join_turn(self, handler: Handler | None, args: Any, kwargs: Any) -> Reply[None] | None:
+        """Make a send part of the turn that is running, if there is one in the same store.
+
+        It is that turn's connection which stores it, so these entities need not be open.
+        """
+        turn = TURN.get()
+        if turn is None or not turn.is_open or turn.sends is None:
+            return None
+        if not turn.router.shares_store_with(self._router):
+            return None
+        turn.sends.append((self._router, self._message("send", handler, args, kwargs)[0]))
+        return turn.router.front.ask(Front.nothing)
+
+    def _message(
+        self, mode: Mode, handler: Handler | None, args: Any, kwargs: Any
+    ) -> tuple[Message, Any]:
+        """With a copy of its arguments. With no handler, it is one that deletes the entity."""
+        data, arguments = ("{}", None) if handler is None else handler.encode_call(args, kwargs)
+        router, name = self._router, DELETE if handler is None else handler.name
+        id, key = next(router.ids), self._key
+        return Message(
+            self._stream, id, router.kind, router.owner, mode, name, data, key
+        ), arguments
+
     def _call(self, mode: Mode, handler: Handler | None, args: Any, kwargs: Any) -> Call:
-        router = self._router
-        check_open(router)
-        name, (data, arguments) = (
-            (mode, ("{}", None))
-            if handler is None
-            else (handler.name, handler.encode_call(args, kwargs))
-        )
-        message = Message(
-            self._stream, next(router.ids), router.kind, router.owner, mode, name, data, self._key
-        )
+        check_open(self._router)
+        message, arguments = self._message(mode, handler, args, kwargs)
         call = Call(message, arguments, handler, self._timeout)
         if (turn := TURN.get()) is not None and turn.is_open:
             call.asker, message.chain = turn, None if mode == "send" else turn.chain

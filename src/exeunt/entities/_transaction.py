@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -80,7 +79,8 @@ class Transaction:
         self._open_turn("set a reminder")
         data, _ = handler.encode_call(args, kwargs)
         message = Message(turns.stream, 0, self._kind.name, 0, "send", handler.name, data)
-        due = turns.router.now() + max(0, _seconds_until(when))
+        now = turns.router.now()
+        due = now + max(0, _seconds_until(when, now))
         self._reminders[check_name(name, "a reminder's name")] = Delivery(
             0, message, due, reminder=name
         )
@@ -98,11 +98,12 @@ class Transaction:
 
     def begin(self, delivery: Delivery | None, *, is_concurrent: bool) -> Turn:
         turns = self._turns
-        place, chain = turns.router.database.place, delivery and message_of(delivery).chain
+        router, chain = turns.router, delivery and message_of(delivery).chain
         if is_concurrent:
-            return Reading(place, chain or None, None, of=self)
+            return Reading(router, chain or None, None, of=self)
         self._delivery = delivery
-        turn = turns.turn = Turn(place, f"{chain}\n{turns.stream}" if chain else turns.stream, [])
+        own = f"{next(router.ids)} {turns.stream}"
+        turn = turns.turn = Turn(router, f"{chain}\n{own}" if chain else own, [])
         return turn
 
     def end(self, turn: Turn) -> None:
@@ -174,14 +175,14 @@ class Transaction:
         )
 
 
-def _seconds_until(when: object) -> float:
+def _seconds_until(when: object, now: float) -> float:
     if isinstance(when, datetime):
         if when.utcoffset() is None:
             raise ValueError(
                 f"{when!r} has no time zone, so it means another moment on each machine. "
                 "Write datetime.now(UTC) + ..., or give seconds."
             )
-        return when.timestamp() - time.time()
+        return when.timestamp() - now
     if isinstance(when, timedelta):
         return when.total_seconds()
     if isinstance(when, bool) or not isinstance(when, int | float):

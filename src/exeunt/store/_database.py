@@ -76,7 +76,7 @@ class Database(ABC):
 
     label: str  # for messages, so with no password
     owner: int  # from its `Lease`
-    place: object
+    place: object = None
     errors: tuple[type[Exception], ...]
     spelling: ClassVar[dict[str, str]]  # for the schema
     may_upgrade = True

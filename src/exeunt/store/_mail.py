@@ -13,7 +13,8 @@ from exeunt.store._errors import InboxFull
 INBOX_HOLDS = 10_000
 PROCESSES = "\tprocesses"  # the stream whose items say which process each owner number is
 
-Mode = Literal["send", "ask", "stream", "delete"]
+Mode = Literal["send", "ask", "stream"]
+DELETE = "<delete>"  # in place of a method's name
 
 _COLUMNS = (
     "stream, id, kind, sender, mode, method, data, key, chain, deadline, attempts, crashes, started"
@@ -29,7 +30,7 @@ class Message:
         id: Chosen by the sender, and unique.
         sender: The owner number of the store that gets the answer, unless `mode` is "send".
         data: The arguments, as JSON.
-        chain: The streams whose turns are waiting for it, one on each line.
+        chain: The turns that are waiting for it: on each line a number, a space and a stream.
         deadline: The `time.monotonic()` after which it is not run. It is stored by the database's
             clock, so that the machines' clocks need not agree.
         attempts: How often its handler has failed.

@@ -17,12 +17,11 @@ SWEEP_EVERY = 0.5
 CLEAR_EVERY = 60.0
 NOTES_LAST = 3600.0  # seconds, for a note whose recipient never reads it
 
-_OVERDUE = 1.0  # seconds for which work may wait before its owner is probed
 _WOKEN_AT_ONCE = 200
 _CLEARED_AT_ONCE = 500
 
 _WAITING = (
-    "SELECT work.stream, owner, work.{time} FROM exeunt_{table} AS work"
+    "SELECT work.stream, owner FROM exeunt_{table} AS work"
     " LEFT JOIN exeunt_streams ON exeunt_streams.name = work.stream"
     " LEFT JOIN exeunt_states AS state ON state.stream = work.stream"
     " WHERE work.kind = ? AND work.{time} <= ? AND coalesce(state.version, 0) <= ?"
@@ -93,14 +92,12 @@ class Sweeper:
             marks = ",".join("?" * len(skipped))
             sql = _WAITING.format(table=table, time=column, skipped=marks, limit=_WOKEN_AT_ONCE)
             rows = self._db.run(sql, (addressee.kind, now, addressee.version, *skipped))
-            oldest = {owner: since for _, owner, since in reversed(rows)}
-            living = [owner for owner in oldest if self.is_hosting(owner)]
-            for owner in living:
-                if now - oldest[owner] > _OVERDUE:
-                    self._lease.probe(owner)
+            living = list(filter(self.is_hosting, {owner for _, owner in rows}))
+            for owner in living:  # at once, since an ask with a short timeout is soon withdrawn
+                self._lease.probe(owner)
             if not living or len(rows) < _WOKEN_AT_ONCE:
                 news.has_more = news.has_more or len(rows) == _WOKEN_AT_ONCE
-                news.unhosted += [stream for stream, owner, _ in rows if owner not in living]
+                news.unhosted += [stream for stream, owner in rows if owner not in living]
                 return
             skipped += living
 
