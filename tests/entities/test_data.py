@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
@@ -71,6 +72,8 @@ class Rich:
 
 
 class Keeper(Entity[Rich]):
+    log = partial(print, end="")  # which is no handler
+
     def __init__(self, world):
         self.world = world
 

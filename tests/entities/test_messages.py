@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sqlite3
 import threading
 from contextvars import ContextVar
 
@@ -13,7 +14,7 @@ from exeunt.entities import Entities, Entity, InboxFull
 from exeunt.store import StoreError, _postbox, _sweeper
 from tests import postgres
 from tests.entities.bank import Account, Ledger, count, lines
-from tests.store.stores import execute, on_postgres, until
+from tests.store.stores import execute, on_postgres, on_sqlite, until
 
 
 @pytest.fixture
@@ -258,6 +259,26 @@ async def test_what_was_sent_while_a_host_was_cut_off_is_found(bank, store_url, 
         async with bank(host=False) as caller:
             assert await caller.get("a").with_timeout(60).ask(Account.add, "x") == 1
     assert world.seen.count("start a") == 1
+
+
+@on_sqlite
+async def test_a_commit_that_is_in_doubt_still_delivers_its_sends_once(bank, world):
+    def doubtful(sql, *parameters):
+        rows = run(sql, *parameters)
+        if sql == "COMMIT" and "x" in world.seen and not world.gates["failed"].is_set():
+            world.gates["failed"].set()
+            raise sqlite3.OperationalError("disk I/O error")
+        return rows
+
+    async with bank() as it:
+        await asyncio.gather(*(it.get(id).ask(Account.read) for id in "ab"))
+        run, it._router.database.run = it._router.database.run, doubtful
+        once = it.get("a").with_key("k")
+        with pytest.raises(StoreError):
+            await once.ask(Account.do, "add x", "send b add sent")
+        assert await it.get("b").ask(Account.read) == ["sent"]
+        assert await once.ask(Account.do, "add x", "send b add sent") == ["x"]
+        assert await it.get("b").ask(Account.read) == ["sent"]
 
 
 async def test_a_ref_works_from_a_thread(accounts):

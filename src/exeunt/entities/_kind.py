@@ -45,7 +45,7 @@ class EntityKind:
         self.handlers = {
             info.name: Handler(owner, info, known)
             for info in _reflection.handlers_of(spec)
-            if info.name not in OWN_METHODS
+            if info.name not in OWN_METHODS and inspect.isfunction(inspect.unwrap(info.function))
         }
         members: dict[str, Any] = {"trap_exit": self.cls.trap_exit}
         self._routes: dict[str, Route] = {}
@@ -69,7 +69,7 @@ class EntityKind:
         handler = self.handlers.get(getattr(method, "__name__", ""))
         if handler is None or handler.info.streams != stream:
             name = _reflection.name_of_handler(self._spec, method, stream=stream)
-            if name in OWN_METHODS:
+            if name not in self.handlers:
                 raise TypeError(f"{name}() is for the entity's own use. Send one of its handlers.")
             handler = self.handlers[name]
         return handler

@@ -111,7 +111,9 @@ class EntityRef(Generic[E_co]):
             return None
         if not turn.router.shares_store_with(self._router):
             return None
-        turn.sends.append((self._router, self._message("send", handler, args, kwargs)[0]))
+        message, _ = self._message("send", handler, args, kwargs)
+        message.sender = 0  # so that no store takes it for its own, of which it need not be told
+        turn.sends.append((self._router, message))
         return turn.router.front.ask(Front.nothing)
 
     def _message(
