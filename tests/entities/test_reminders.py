@@ -157,6 +157,6 @@ async def test_what_a_dead_caller_has_left_is_cleared_after_an_hour(bank, store_
             )
         execute(store_url, "INSERT INTO exeunt_items VALUES ('\tprocesses', '1', '{}', 0)")
         await asyncio.sleep(100)
-        await it._router.read(it._router.postbox.sweep)
+        await it._router.read("read", it._router.postbox.sweep)
     assert execute(store_url, "SELECT seq FROM exeunt_notes") == [(3500,)]
     assert (count(store_url, "items"), count(store_url, "inbox")) == (0, 1)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from exeunt import (
@@ -43,6 +43,9 @@ from exeunt.store._requests import Write
 _MAIL_TAKES = 0.25  # seconds for which a virtual clock keeps to real time after mail is sent
 _ELSEWHERE_FOR = 0.5  # seconds for which calls follow one that went through the store
 _MOST_REMEMBERED = 10_000
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 _open: WeakSet[Router] = WeakSet()
 
@@ -94,6 +97,7 @@ class Router:
             writer = self._store._writer
             assert writer.postbox is not None
             self.lease, self.postbox, self.owner = writer.lease, writer.postbox, self.database.owner
+            self.lookups = rows.Lookups(self.database, self.postbox)
             if self._clock is not None:
                 self._clock.ignore(writer.threads)
             host = await self._system.spawn(spec.options(shutdown_timeout=None))
@@ -179,15 +183,18 @@ class Router:
             future.add_done_callback(then)
         return future
 
-    def read(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
-        """Run `work` on the writer thread, for a caller on any loop."""
+    def read(self, kind: _requests.Kind, work: Any) -> asyncio.Future[Any]:
+        """`submit`, for a caller on any loop."""
         on_loop = self._thread == get_ident()
-        return (self.submit if on_loop else self._store._writer.submit)("read", None, work)
+        return (self.submit if on_loop else self._store._writer.submit)(
+            kind, Claim("", "", None), work
+        )
 
-    def locate(self, stream: str) -> tuple[bool, int]:
-        """On the writer thread: whether another process has the stream, and its state's version."""
-        owner, version = rows.read_owner(self.database, stream)
-        return self.postbox.sweeper.is_hosting(owner), version
+    def look_up(
+        self, lookup: Callable[[list[K]], list[V]], key: K, claim: Claim
+    ) -> asyncio.Future[V]:
+        """Use one of `lookups`, after that stream's writes so far."""
+        return self.submit("lookup", claim, (lookup, key))
 
     def shares_store_with(self, other: Router) -> bool:
         """The other need not be open."""
@@ -196,19 +203,14 @@ class Router:
             other.database.place is None and self._url == other._url
         )
 
-    async def hear_neighbours(self) -> None:
-        """Have this process's other kinds collect their mail, before an entity starts here.
+    def catch_up(self, claim: Claim) -> list[asyncio.Future[None]]:
+        """Have this process collect its mail from this store, before that stream starts here.
 
         What it has sent from its last process then comes before what it asks from this one.
         """
-        routers = [
-            one
-            for one in _open
-            if one.kind != self.kind and one.loop is self.loop and self.shares_store_with(one)
-        ]
-        for collected in [one.submit("read", None, one.postbox.collect) for one in routers]:
-            with suppress(StoreError):
-                await collected
+        others = [one for one in _open if one.kind != self.kind and one.loop is self.loop]
+        routers = filter(self.shares_store_with, (self, *others))
+        return [one.look_up(one.lookups.mail, None, claim) for one in routers]
 
     # Calls.
 

@@ -1,11 +1,12 @@
-"""The engine's SQL. The functions that take a database run on the writer thread."""
+"""The engine's SQL: the lookups that it makes, and the statements of its commits."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from exeunt.store._database import Database, Row
-from exeunt.store._mail import Message, checksum
+from exeunt.store._mail import Message, checksum, read_messages
+from exeunt.store._postbox import Postbox
 
 Statement = tuple[str, Row]
 
@@ -28,50 +29,79 @@ class StoredAnswer(NamedTuple):
     method: str
     what: str
     data: str
+    expires: float
 
 
-def read_owner(db: Database, stream: str) -> tuple[int | None, int]:
-    """Who has the stream, and the version of its state."""
-    [(owner, version)] = db.run(
-        "SELECT (SELECT owner FROM exeunt_streams WHERE name = ?),"
-        " (SELECT version FROM exeunt_states WHERE stream = ?)",
-        (stream, stream),
-    )
-    return owner, version or 0
+class StoredBacklog(NamedTuple):
+    """`ages` has each message's id and its age in seconds, in their order."""
+
+    ages: list[tuple[int, float]]
+    reminders: list[StoredReminder]
 
 
-def read_state(db: Database, stream: str) -> StoredState | None:
-    rows = db.run("SELECT version, data, crc FROM exeunt_states WHERE stream = ?", (stream,))
-    for version, data, crc in rows:
-        return StoredState(version, data, checksum(str(data)) != crc)
-    return None
+class Lookups:
+    """Each method answers a list of keys, on the writer thread. See the store's `Request`."""
 
+    def __init__(self, database: Database, postbox: Postbox) -> None:
+        self._db = database
+        self._postbox = postbox
 
-def read_backlog(db: Database, stream: str, kind: str) -> tuple[list[Row], list[StoredReminder]]:
-    """The id and the age in seconds of each of its messages, in their order, and its reminders."""
-    sql = "SELECT id, ? - sent FROM exeunt_inbox WHERE stream = ? ORDER BY seq"
-    ages = db.run(sql, (db.time(), stream))
-    sql = (
-        "SELECT name, due, method, data, attempts, crashes, started, crc FROM exeunt_reminders"
-        " WHERE stream = ?"
-    )
-    reminders = []
-    for name, due, method, data, attempts, crashes, started, crc in db.run(sql, (stream,)):
-        message = Message(stream, 0, kind, 0, "send", method, data)
-        message.attempts, message.crashes, message.started = attempts, crashes, started
-        message.is_damaged = checksum(str(data)) != crc
-        reminders.append(StoredReminder(name, due, message))
-    return ages, reminders
+    def owners(self, streams: list[str]) -> list[tuple[bool, int]]:
+        """Whether another process hosts the stream, and the version of its state."""
+        sql = (
+            "SELECT name, owner, coalesce(version, 0) FROM exeunt_streams"
+            " LEFT JOIN exeunt_states ON stream = name WHERE name IN ({})"
+        )
+        found = {
+            name: (self._postbox.sweeper.is_hosting(owner), version)
+            for name, owner, version in self._db.run_for(sql, streams)
+        }
+        return [found.get(stream, (False, 0)) for stream in streams]
 
+    def states(self, streams: list[str]) -> list[StoredState | None]:
+        sql = "SELECT stream, version, data, crc FROM exeunt_states WHERE stream IN ({})"
+        found = {
+            stream: StoredState(version, data, checksum(str(data)) != crc)
+            for stream, version, data, crc in self._db.run_for(sql, set(streams))
+        }
+        return [found.get(stream) for stream in streams]
 
-def read_answer(db: Database, stream: str, key: str, now: float) -> StoredAnswer | None:
-    sql = (
-        "SELECT method, what, data, crc FROM exeunt_answers"
-        " WHERE stream = ? AND key = ? AND expires > ?"
-    )
-    for method, what, data, crc in db.run(sql, (stream, key, now)):
-        return StoredAnswer(method, what if checksum(str(data)) == crc else "damaged", data)
-    return None
+    def backlogs(self, streams: list[str]) -> list[StoredBacklog]:
+        db, found = self._db, {stream: StoredBacklog([], []) for stream in streams}
+        sql = "SELECT stream, id, ? - sent FROM exeunt_inbox WHERE stream IN ({}) ORDER BY seq"
+        for stream, id, age in db.run_for(sql, found, db.time()):
+            found[stream].ages.append((id, age))
+        sql = (
+            "SELECT stream, name, kind, due, method, data, attempts, crashes, started, crc"
+            " FROM exeunt_reminders WHERE stream IN ({})"
+        )
+        for stream, name, kind, due, method, data, *counts, crc in db.run_for(sql, found):
+            message = Message(stream, 0, kind, 0, "send", method, data)
+            message.attempts, message.crashes, message.started = counts
+            message.is_damaged = checksum(str(data)) != crc
+            found[stream].reminders.append(StoredReminder(name, due, message))
+        return [found[stream] for stream in streams]
+
+    def messages(self, keys: list[list[tuple[str, int]]]) -> list[dict[int, Message]]:
+        wanted = {pair for pairs in keys for pair in pairs}
+        return [read_messages(self._db, wanted, self._postbox.clock_gap())] * len(keys)
+
+    def answers(self, keys: list[tuple[str, str]]) -> list[StoredAnswer | None]:
+        columns = "stream, key, method, what, data, crc, expires"
+        found = {
+            (stream, key): StoredAnswer(
+                method, what if checksum(str(data)) == crc else "damaged", data, expires
+            )
+            for stream, key, method, what, data, crc, expires in self._db.run_for_pairs(
+                columns, "answers", "key", set(keys)
+            )
+        }
+        return [found.get(key) for key in keys]
+
+    def mail(self, keys: list[None]) -> list[None]:
+        """Collect it now."""
+        self._postbox.collect()
+        return keys
 
 
 def read_streams(db: Database, kind: str, after: str) -> list[str]:

@@ -17,7 +17,7 @@ from exeunt._engine.deadlocks import watch_for_deadlock
 from exeunt._engine.turns import FIRST_RETRY, Turns, log, message_of
 from exeunt.store import AlreadyOwned, Fenced, StoreError
 from exeunt.store._lease import Claim
-from exeunt.store._mail import DELETE, INBOX_HOLDS, Message, inbox_full, label_of, read_messages
+from exeunt.store._mail import DELETE, INBOX_HOLDS, Message, inbox_full, label_of
 
 if TYPE_CHECKING:
     from exeunt._engine.router import Router
@@ -170,9 +170,7 @@ class Slot:
 
     async def _take(self, claim: Claim) -> bool:
         router, where = self._router, "is in another process"
-        is_elsewhere, version = await router.submit(
-            "read", claim, partial(router.locate, claim.name)
-        )
+        is_elsewhere, version = await router.look_up(router.lookups.owners, self.stream, claim)
         if version > router.version:
             where = f"is stored under version {version}, which is newer than this process's"
         elif not is_elsewhere:
@@ -189,8 +187,8 @@ class Slot:
         router, backlog = self._router, turns.backlog
         self._doing, self._is_wanted, self._leaving = "is being loaded", False, None
         try:
-            read = partial(rows.read_backlog, router.database, self.stream, router.kind)
-            reading = router.submit("read", turns.claim, read)  # before any send is posted
+            # This goes to the store before any of the sends that are waiting.
+            reading = router.look_up(router.lookups.backlogs, self.stream, turns.claim)
             self.turns = turns
             for call in self._take_waiting():
                 self.accept(call)
@@ -350,10 +348,10 @@ class Slot:
             if turns.begin(first):
                 turns.delete(first)
         elif message.key is not None and not first.is_new:
-            read = partial(
-                rows.read_answer, router.database, self.stream, message.key, router.now()
-            )
-            answer = await router.submit("read", turns.claim, read)
+            key = (self.stream, message.key)
+            answer = await router.look_up(router.lookups.answers, key, turns.claim)
+            if answer is not None and answer.expires <= router.now():
+                answer = None
             first.is_new = answer is None
             if answer is not None and turns.backlog.first(router.now()) is first:
                 turns.start(first)
@@ -364,12 +362,8 @@ class Slot:
 
     async def _read_messages(self, turns: Turns) -> None:
         router, unread = self._router, turns.backlog.unread()
-        ids = [delivery.id for delivery in unread]
-
-        def read() -> list[Message]:
-            return read_messages(router.database, self.stream, ids, router.postbox.clock_gap())
-
-        found = {one.id: one for one in await router.submit("read", turns.claim, read)}
+        wanted = [(self.stream, delivery.id) for delivery in unread]
+        found = await router.look_up(router.lookups.messages, wanted, turns.claim)
         for delivery in unread:
             delivery.message = found.get(delivery.id)
             if delivery.message is None:  # it has been withdrawn, or was announced twice
@@ -408,18 +402,17 @@ class Slot:
     async def _start_actor(self, turns: Turns, first: Delivery) -> None:
         router, self._doing = self._router, "is starting"
         turns.has_begun_any = False
-
-        def read() -> rows.StoredState | None:
-            router.postbox.collect()  # as `hear_neighbours` does
-            return rows.read_state(router.database, self.stream)
-
-        stored = await router.submit("read", turns.claim, read)
+        collecting = router.catch_up(turns.claim)
+        reading = router.look_up(router.lookups.states, self.stream, turns.claim)
+        for collected in collecting:
+            with suppress(StoreError):
+                await collected
+        stored = await reading
         if stored is not None and stored.is_damaged:
             damage = router.database.damaged(f"the state of {label_of(self.stream)} has changed")
             return self._fail_first(turns, first, damage)
         if stored is not None and stored.version > router.version:
             raise Fenced(f"{label_of(self.stream)} has been stored under a newer version.")
-        await router.hear_neighbours()
         if turns.loss or self._is_closing(turns):
             return None
         try:

@@ -78,7 +78,7 @@ class Entities(Generic[E_co]):
         """A copy of its committed state, or `None` if it has none. It claims and runs nothing."""
         router, stream = self._router, self._stream(id)
         check_open(router)
-        stored = await router.read(partial(rows.read_state, router.database, stream))
+        stored = await router.read("lookup", (router.lookups.states, stream))
         if stored is not None and stored.is_damaged:
             raise router.database.damaged(f"the state of {label_of(stream)} has changed")
         state: S | None = None if stored is None else self._kind.load(stored)
@@ -89,7 +89,7 @@ class Entities(Generic[E_co]):
         router, after = self._router, ""
         check_open(router)
         while page := await router.read(
-            partial(rows.read_streams, router.database, router.kind, after)
+            "read", partial(rows.read_streams, router.database, router.kind, after)
         ):
             for after in page:
                 yield after.partition("\t")[2]

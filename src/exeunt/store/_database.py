@@ -117,6 +117,20 @@ class Database(ABC):
             rows += self.run(sql.format(",".join("?" * len(some))), (*first, *some))
         return rows
 
+    def run_for_pairs(
+        self, columns: str, table: str, second: str, pairs: Collection[tuple[str, Any]]
+    ) -> list[Row]:
+        """Select the rows that have these pairs of a stream and the column `second`."""
+        rows, ordered = [], list(pairs)
+        for start in range(0, len(ordered), _NAMES_AT_ONCE // 2):
+            some = ordered[start : start + _NAMES_AT_ONCE // 2]
+            rows += self.run(
+                f"SELECT {columns} FROM (VALUES {','.join(['(?,?)'] * len(some))}) AS wanted"
+                f" CROSS JOIN exeunt_{table} WHERE stream = column1 AND {second} = column2",
+                [cell for pair in some for cell in pair],
+            )
+        return rows
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         try:

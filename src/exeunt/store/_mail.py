@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 from zlib import crc32
@@ -126,13 +127,17 @@ def checksum(data: str) -> int:
     return crc32(data.encode())
 
 
-def read_messages(db: Database, stream: str, ids: list[int], clock_gap: float) -> list[Message]:
-    """Those of these messages that are still there. `clock_gap` is from `Postbox.clock_gap`."""
-    marks = ",".join("?" * len(ids))
-    sql = f"SELECT {_COLUMNS}, crc FROM exeunt_inbox WHERE stream = ? AND id IN ({marks})"
-    messages = []
-    for *cells, crc in db.run(sql, (stream, *ids)):
-        messages.append(message := Message(*cells))
+def read_messages(
+    db: Database, wanted: Collection[tuple[str, int]], clock_gap: float
+) -> dict[int, Message]:
+    """By id, those of these streams' messages that are still there.
+
+    Args:
+        clock_gap: From `Postbox.clock_gap`.
+    """
+    messages = {}
+    for *cells, crc in db.run_for_pairs(f"{_COLUMNS}, crc", "inbox", "id", wanted):
+        message = messages[cells[1]] = Message(*cells)
         message.is_damaged = checksum(str(message.data)) != crc
         if message.deadline is not None:
             message.deadline -= clock_gap

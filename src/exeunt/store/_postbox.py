@@ -10,7 +10,7 @@ import json
 import os
 import socket
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
@@ -148,18 +148,15 @@ class Postbox:
 
     def _sort_out(self, arrivals: list[Arrival], news: News) -> None:
         """Keep the arrivals that concern this store, and read the first few of its own."""
-        claims, ahead = self._lease.claims, defaultdict(list)
+        claims = self._lease.claims
         kind = self._addressee.kind if self._addressee.is_host else None
         for arrival in arrivals:
             if arrival.stream in claims:
                 news.arrivals.append(arrival)
-                if len(news.arrivals) <= _READ_AHEAD:
-                    ahead[arrival.stream].append(arrival.id)
             elif arrival.kind == kind and arrival.owner in (None, self._db.owner):
                 news.unhosted.append(arrival.stream)
-        for stream, ids in ahead.items():
-            for message in read_messages(self._db, stream, ids, self.clock_gap()):
-                news.messages[message.id] = message
+        ahead = {(stream, id) for stream, id, *_ in news.arrivals[:_READ_AHEAD]}
+        news.messages = read_messages(self._db, ahead, self.clock_gap())
 
     def _read_new_notes(self, news: News) -> None:
         read = self._read_notes

@@ -14,7 +14,7 @@ from exeunt.store._database import Row
 from exeunt.store._lease import Claim
 from exeunt.store._mail import Message, Note
 
-Kind = Literal["read", "write", "claim", "release", "close"]
+Kind = Literal["read", "lookup", "write", "claim", "release", "close"]
 Then = Callable[["asyncio.Future[Any]"], object]
 
 
@@ -22,7 +22,9 @@ Then = Callable[["asyncio.Future[Any]"], object]
 class Request:
     """One call that is queued for the writer thread.
 
-    `work` is a read's function, a write's `Write`, or a claim's `take_over`.
+    `work` is a read's function, a write's `Write`, or a claim's `take_over`. That of a lookup is a
+    function and a key. The function takes a list of keys and returns a list of results, so that
+    lookups which are waiting share their statements.
     """
 
     kind: Kind

@@ -185,6 +185,10 @@ class WriterThread:
             for request in group:
                 self._keep_lease()
                 self._run_group(lambda one: [one[0].work()], [request])
+        elif kind == "lookup":
+            for function in dict.fromkeys(request.work[0] for request in group):
+                self._keep_lease()
+                self._run_group(_look_up, [one for one in group if one.work[0] == function])
         else:
             self._run_group(self._write if kind == "write" else self._claim, group)
 
@@ -223,7 +227,9 @@ class WriterThread:
             elif work == self.lease.heartbeat:  # or a slow one would precede each request
                 self._heartbeat_at = time.monotonic() + _lease.HEARTBEAT
             if is_outage and time.monotonic() - began > _SLOW:
-                self._fail_unanswered(explained, "close", *(() if self._is_down else ["read"]))
+                self._fail_unanswered(
+                    explained, "close", *(() if self._is_down else ["read", "lookup"])
+                )
             return _Failure(explained, is_outage)
         except Exception as error:
             return _Failure(error, not db.is_connected)
@@ -335,6 +341,11 @@ class WriterThread:
         finally:
             self._fail_unanswered(self._closed_error(), "close")
             self._answer([(request, True)])
+
+
+def _look_up(group: list[Request]) -> list[Any]:
+    results: list[Any] = group[0].work[0]([request.work[1] for request in group])
+    return results
 
 
 def _claim_of(request: Request) -> Claim:
