@@ -21,6 +21,7 @@ class It(Actor):
 with System() as system:
     it = system.spawn(It.spec().options(placement=OnProcess())).result()
     assert it.ask(It.add, 1).result() == 2
+import exeunt.entities
 """
 # What needs each extra. None of these starts a cluster or a server.
 USES = {

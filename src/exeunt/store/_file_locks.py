@@ -10,7 +10,7 @@ POSIX locks. So on Linux this holds OFD locks on:
 - two of its readers' locks while it reads, so that no one moves the log into the database then;
 - a byte of the database for its owner, which no one can delete, and which a copy does not have.
 
-The `-owner-` file is the owner's lock on other systems, and the only one that Exeunt 0.1 looks at.
+The `-owner-` file is the owner's lock on other systems, and the only one that Exeunt 0.1 takes.
 """
 
 from __future__ import annotations

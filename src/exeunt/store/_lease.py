@@ -436,7 +436,7 @@ class Lease:
         return wait._replace(until=until)
 
     def _next_to_check(self) -> list[str]:
-        """The next claims to check, round robin, since Exeunt 0.1 takes one without a notice."""
+        """The next claims to check, round robin, in case one was taken without a notice."""
         unchecked = self._unchecked = self._unchecked or deque(self.claims)
         return [unchecked.popleft() for _ in range(min(len(unchecked), _CHECKED_AT_ONCE))]
 
