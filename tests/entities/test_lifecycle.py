@@ -176,6 +176,17 @@ async def test_the_systems_shutdown_is_an_orderly_one_too(store_url, world, bank
             assert await heir.get("b").ask(Account.read) == ["x"]
 
 
+def test_they_can_be_opened_on_another_loop_than_the_systems(store_url, world):
+    async def main():
+        async with Entities(system, Account.spec(world), store_url, idle=0) as it:
+            await it.get("a").ask(Account.do, "remind r 0.01 add rang")
+            await world.saw("rang")
+            return await it.get("a").ask(Account.read), await lines(it)
+
+    with System() as system:
+        assert asyncio.run(main()) == (["rang"], ["rang"])
+
+
 async def test_delete_comes_in_its_turn_and_leaves_no_row(accounts, store_url, world):
     async with accounts() as it:
         once = it.get("a").with_key("k")

@@ -13,7 +13,6 @@ from contextlib import suppress
 from contextvars import copy_context
 from threading import get_ident
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 from exeunt import (
     ActorStopped,
@@ -34,7 +33,7 @@ from exeunt._engine.front import Front, Host
 from exeunt._engine.residents import Residents
 from exeunt._engine.slot import Kind, Slot
 from exeunt._engine.turns import is_remote, message_of
-from exeunt._wall_clock import virtual_clock_of
+from exeunt._wall_clock import VirtualClock, virtual_clock_of
 from exeunt.store import Store, StoreError, _requests
 from exeunt.store._lease import Claim
 from exeunt.store._mail import News, Note, label_of
@@ -47,7 +46,7 @@ _MOST_REMEMBERED = 10_000
 K = TypeVar("K")
 V = TypeVar("V")
 
-_open: WeakSet[Router] = WeakSet()
+_open: list[Router] = []
 
 
 class Router:
@@ -69,6 +68,8 @@ class Router:
         self._store._addressee = self
         self.database = self._store._database
         self._idle, self._limit = idle, limit
+        self._clock: VirtualClock | None = None
+        self.now: Callable[[], float] = _real_time
         self.is_host = self._may_host = host
         self.is_open = self.is_closing = False
         self.callers: Counter[int] = Counter()
@@ -85,31 +86,43 @@ class Router:
     # Opening and closing.
 
     async def open(self) -> None:
-        self.loop, self._thread = asyncio.get_running_loop(), get_ident()
-        self._clock = virtual_clock_of(self.loop)
-        self.now: Callable[[], float] = _real_time if self._clock is None else self._clock.wall_time
-        self.deadlines = Deadlines(self.loop, self._expire)
-        self.residents = Residents(self._idle, self._limit)
+        """Like `close`, it may be called on another loop than the system's."""
         name = self.kind.rpartition(" ")[2]
         spec = type(f"{name}Host", (Host,), {}).spec(self, name)  # type: ignore[attr-defined]
         await self._store.__aenter__()
         try:
-            writer = self._store._writer
-            assert writer.postbox is not None
-            self.lease, self.postbox, self.owner = writer.lease, writer.postbox, self.database.owner
-            self.lookups = rows.Lookups(self.database, self.postbox)
-            if self._clock is not None:
-                self._clock.ignore(writer.threads)
             host = await self._system.spawn(spec.options(shutdown_timeout=None))
         except BaseException:
-            self.is_closing = True
             await self._store.__aexit__(None, None, None)
             raise
         self._host: Ref[Host] = host
         self._closed = asyncio.create_task(self._close_store())
+
+    def attach(self, ctx: Context[Front]) -> None:
+        """Begin to serve, on the loop of that actor and for as long as it lives."""
+        self._ctx, self.front, self.context = ctx, ctx.ref, copy_context()
+        self.loop, self._thread = asyncio.get_running_loop(), get_ident()
+        writer = self._store._writer
+        assert writer.postbox is not None
+        self.lease, self.postbox, self.owner = writer.lease, writer.postbox, self.database.owner
+        self.lookups = rows.Lookups(self.database, self.postbox)
+        self.deadlines = Deadlines(self.loop, self._expire)
+        self.residents = Residents(self._idle, self._limit)
+        if (clock := virtual_clock_of(self.loop)) is not None:
+            self._clock, self.now = clock, clock.wall_time
+            clock.ignore(writer.threads)
         self.is_open = True
-        _open.add(self)
+        _open.append(self)
+        ctx.on_release(self._detach)
         self._sweep()
+
+    def _detach(self) -> None:
+        self.is_open, self.is_host, self.is_closing = False, False, True
+        _open.remove(self)
+        self.deadlines.close()
+        self.residents.close()
+        if self._next_due is not None:
+            self._next_due[1].cancel()
 
     async def close(self) -> None:
         if self._store._writer._forked:
@@ -123,12 +136,6 @@ class Router:
             with suppress(ActorStuck):
                 await self._host.wait_settled()
         finally:
-            self.is_open, self.is_host, self.is_closing = False, False, True
-            _open.discard(self)
-            self.deadlines.close()
-            self.residents.close()
-            if self._next_due is not None:
-                self._next_due[1].cancel()
             await self._store.__aexit__(None, None, None)
 
     async def wind_down(self) -> None:
@@ -208,7 +215,7 @@ class Router:
 
         What it has sent from its last process then comes before what it asks from this one.
         """
-        others = [one for one in _open if one.kind != self.kind and one.loop is self.loop]
+        others = [one for one in list(_open) if one.kind != self.kind and one.loop is self.loop]
         routers = filter(self.shares_store_with, (self, *others))
         return [one.look_up(one.lookups.mail, None, claim) for one in routers]
 
@@ -420,9 +427,6 @@ class Router:
     def actor_ended(self, ref: Ref[Any]) -> None:
         if (slot := self._by_actor.pop(ref, None)) is not None:
             slot.wake()
-
-    def attach(self, ctx: Context[Front]) -> None:
-        self._ctx, self.front, self.context = ctx, ctx.ref, copy_context()
 
 
 def _real_time() -> float:
