@@ -145,6 +145,7 @@ async def test_a_full_inbox_refuses_calls_and_undoes_a_turn_that_sends(
         for last in ("nothing", "save"):
             with pytest.raises(InboxFull):
                 await it.get("a").ask(Account.do, "add x", "send c add x", "send b add x", last)
+        assert len(world.accounts._router.slots["Account\tb"].turns.backlog.queue) <= 2
         world.gates["g"].set()
         await world.saw(1)
         assert [await it.get(id).ask(Account.read) for id in "abc"] == [[], [0, 1], []]

@@ -16,6 +16,7 @@ from exeunt._engine.call import Call
 from exeunt._engine.deadlocks import watch_for_deadlock
 from exeunt._engine.turns import FIRST_RETRY, Turns, log, message_of
 from exeunt.store import AlreadyOwned, Fenced, StoreError
+from exeunt.store._errors import InboxFull
 from exeunt.store._lease import Claim
 from exeunt.store._mail import DELETE, INBOX_HOLDS, Message, inbox_full, label_of
 
@@ -483,7 +484,9 @@ class Slot:
 
     def _posted(self, turns: Turns, delivery: Delivery, error: BaseException | None) -> None:
         delivery.is_posting = False
-        if error is not None:
+        if isinstance(error, InboxFull):
+            turns.backlog.forget(delivery)
+        elif error is not None:
             delivery.message = None  # it may or may not be there
         if turns is not self.turns:
             self._router.wake(self.stream)

@@ -390,8 +390,9 @@ class Turns:
         if error is None:
             for name, reminder in change.reminders.items():
                 self.backlog.set_reminder(name, reminder)
-        for router, message in change.sends:  # even after an error, since it may have committed
-            router.arrived(message.stream, message.id)
+        if not isinstance(error, InboxFull | Fenced):  # after any other, it may have committed
+            for router, message in change.sends:
+                router.arrived(message.stream, message.id)
         change.then(change, error is None)
 
     def _write(
