@@ -96,3 +96,19 @@ async def test_a_fork_under_the_http_host_has_none_of_our_handlers(serve):
     async with serve().client() as client:
         assert await call(client, "fork_plainly") == "0"
         assert await call(client, "ask", what="add") == "1"
+
+
+@pytest.mark.parametrize("how", ["signal", "end of input"])
+async def test_answers_that_wait_for_a_slow_client_are_not_lost_at_the_end(serve, how):
+    served = serve(way="stdio")
+    too_long_for_the_pipe = rpc("ping") | {"id": "x" * 200_000}
+    served.send(rpc("initialize", HELLO), too_long_for_the_pipe, tool("wait") | {"id": 2})
+    await served.until("waiting")
+    if how == "signal":
+        served.process.terminate()
+    else:
+        served.process.stdin.close()
+    await served.until("released")
+    await asyncio.sleep(0.1)  # in which the SDK would drop them
+    output = await asyncio.to_thread(served.process.stdout.read)
+    assert "The call was cut off" in json.loads(output.splitlines()[-1])["error"]["message"]

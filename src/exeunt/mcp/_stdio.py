@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import anyio
 from mcp.server.stdio import stdio_server
@@ -32,11 +32,12 @@ async def serve(server: Any, running: Callable[[], RunningHost | None]) -> None:
                 await writer.send(message)
         ending.begun.set()
 
-    async def finish() -> None:
+    async def finish(output: _Output) -> None:
         """End the sessions now. The SDK would first wait for every tool, even a blocked one."""
         await ending.begun.wait()
         if (run := running()) is not None:
             await (run.shutdown() if ending.signal else run.end())
+        await output.flush()  # since the end of its input makes the SDK drop what is waiting
         writer.close()
         await ending.signalled.wait()
         await asyncio.sleep(LONGEST_CANCEL_WAIT)
@@ -48,13 +49,13 @@ async def serve(server: Any, running: Callable[[], RunningHost | None]) -> None:
     with catching(_SIGNALS, ending.on_signal), reader, writer:
         async with stdio_server() as (incoming, outgoing), anyio.create_task_group() as group:
             group.start_soon(relay, incoming)
-            group.start_soon(finish)
+            group.start_soon(finish, output := _Output(outgoing))
             async with outgoing.clone() as last:
                 try:
-                    await server.run(reader, outgoing, server.create_initialization_options())
+                    await server.run(reader, output, server.create_initialization_options())
                     sys.stdout.flush()  # what tools have printed, while it goes to standard error
                     if ending.signal:
-                        await _written(last)
+                        await _written(last, output.deadline())
                 except Exception:
                     if ending.signal:
                         log.exception("The server failed as it shut down")
@@ -90,6 +91,45 @@ class _ShutdownState:
             _exit_by_signal(self.signal)  # nothing else ends the SDK's thread that waits for input
 
 
+class _Output:
+    """The SDK's output stream, with a count of the messages that are waiting for its writer."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._waiting = 0
+        self._all_taken = asyncio.Event()
+        self._deadline: float | None = None
+
+    async def send(self, message: Any) -> None:
+        self._waiting += 1
+        try:
+            await self._stream.send(message)
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self._all_taken.set()
+
+    def deadline(self) -> float:
+        """For the last answers. It counts from the first call."""
+        self._deadline = self._deadline or anyio.current_time() + _LAST_WRITE
+        return self._deadline
+
+    async def flush(self) -> None:
+        if self._waiting:
+            self._all_taken.clear()
+            with anyio.CancelScope(deadline=self.deadline()):
+                await self._all_taken.wait()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: object, trace: object) -> None:
+        await self.aclose()
+
+
 class _EndOfOutput:
     """A sentinel that stops the SDK's writer. Once it is taken, all earlier output is flushed."""
 
@@ -98,8 +138,8 @@ class _EndOfOutput:
         raise anyio.ClosedResourceError
 
 
-async def _written(outgoing: Any) -> None:
-    with anyio.move_on_after(_LAST_WRITE), suppress(anyio.BrokenResourceError):
+async def _written(outgoing: Any, deadline: float) -> None:
+    with anyio.CancelScope(deadline=deadline), suppress(anyio.BrokenResourceError):
         await outgoing.send(_EndOfOutput())
 
 
