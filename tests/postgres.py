@@ -84,3 +84,20 @@ def frozen(url):
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
+
+
+@contextmanager
+def files_limited(url, size):
+    """The database's present sessions can grow no file past `size`, as on a full disk."""
+
+    def limit(to):
+        for pid in pids:
+            subprocess.run(["prlimit", f"--pid={pid}", f"--fsize={to}:"], check=True, user=user)
+
+    pids = [pid for (pid,) in execute(url, f"SELECT pid {_OTHERS} AND application_name = 'exeunt'")]
+    user = "postgres" if os.geteuid() == 0 else None
+    limit(size)
+    try:
+        yield
+    finally:
+        limit("unlimited")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 def one_line(text: str) -> str:
     """Escape line breaks, and anything else that a terminal would obey."""
@@ -13,3 +15,9 @@ def one_line(text: str) -> str:
 def printable(text: str) -> str:
     """`one_line` for each line of a traceback or a stack."""
     return "\n".join(map(one_line, text.rstrip().split("\n")))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Align cells that are already safe to print."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

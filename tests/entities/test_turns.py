@@ -1,6 +1,7 @@
 """E2: a turn is a transaction. Each test runs with its entity here, and in another process."""
 
 import asyncio
+import random
 from decimal import Decimal
 
 import pytest
@@ -8,9 +9,18 @@ import pytest
 from exeunt import ActorStopped, AskTimeout, Deadlock, Killed, Panic, concurrent, raises
 from exeunt.entities import Entities
 from exeunt.store import StoreError
+from tests import postgres
 from tests.entities.bank import Account, Overdrawn, count, lines
 from tests.probe import Boom
-from tests.store.stores import execute, full_disk, held_up, on_sqlite, record_statements, until
+from tests.store.stores import (
+    execute,
+    full_disk,
+    held_up,
+    on_postgres,
+    on_sqlite,
+    record_statements,
+    until,
+)
 
 EVERYTHING = ("add x", "remind r 1000 add later", "send b add sent")
 
@@ -378,3 +388,15 @@ async def test_a_full_disk_fails_the_turn_and_loses_nothing(bank):
                 with pytest.raises(StoreError, match="disk is full"):
                     await request(Account.add, "x" * 100_000)
         assert await a.ask(Account.do, "add after") == ["kept", "after"]
+
+
+@on_postgres
+async def test_so_does_a_full_disk_under_postgresql(bank, store_url):
+    big = random.Random(0).randbytes(5 * 2**20).hex()  # which the server cannot compress
+    async with bank() as it:
+        await (a := it.get("a").with_timeout(None)).ask(Account.add, big)
+        full = postgres.files_limited(store_url, 16 * 2**20)  # a segment of its log still fits
+        with full, pytest.raises(StoreError, match="free disk space"):
+            await a.ask(Account.add, "lost")
+        assert await a.ask(Account.add, "after") == 2
+        assert await lines(it) == [big, "after"]

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from exeunt._cli.inspector import activity, ask
-from exeunt._text import one_line, printable
+from exeunt._text import one_line, printable, table
 
 _DEEPEST_INDENT = 40
 
@@ -26,8 +26,7 @@ def tree(pid: int, as_json: bool) -> None:
         click.echo(json.dumps(actors))
         return
     rows = [("ACTOR", "STATE", "PLACEMENT", "MAILBOX", "RESTARTS", "RUNNING"), *map(_row, actors)]
-    widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
-    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    click.echo(table(rows))
 
 
 @click.command()

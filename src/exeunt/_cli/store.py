@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from exeunt._engine.survey import Operator, Record, Survey
-from exeunt._text import one_line, printable
+from exeunt._text import one_line, printable, table
 from exeunt.store import Store, StoreError
 
 T = TypeVar("T")
@@ -158,6 +158,4 @@ def _call(one: Record, longest: int = 1000) -> str:
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: str) -> None:
     cells = [[one_line(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    click.echo("\n".join(lines) if rows else if_empty)
+    click.echo(table(cells) if rows else if_empty)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from exeunt.store._database import Database, Row
-from exeunt.store._mail import Message, checksum, read_messages
+from exeunt.store._mail import Message, read_messages
 from exeunt.store._postbox import Postbox
+from exeunt.store._values import checksum
 
 Statement = tuple[str, Row]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,7 +13,7 @@ from exeunt._engine import rows
 from exeunt._engine.backlog import Delivery
 from exeunt._engine.call import Call
 from exeunt._engine.deadlocks import watch_for_deadlock
-from exeunt._engine.turns import FIRST_RETRY, Turns, log, message_of
+from exeunt._engine.turns import FIRST_RETRY, Turns, has_expired, log, message_of
 from exeunt.store import AlreadyOwned, Fenced, StoreError
 from exeunt.store._errors import InboxFull
 from exeunt.store._lease import Claim
@@ -319,7 +318,7 @@ class Slot:
             or message.method == DELETE
             or (message.key is not None and not first.is_new)
             or self._suspects_crash
-            or _has_expired(first)
+            or has_expired(first)
             or isinstance(self._router.layer.route(message), TypeError)
         )
 
@@ -328,7 +327,7 @@ class Slot:
         router, message = self._router, first.message
         if message is None:
             await self._read_messages(turns)
-        elif _has_expired(first):
+        elif has_expired(first):
             turns.start(first)
             turns.drop(first)
         elif message.started:
@@ -508,11 +507,6 @@ class Slot:
         if turns is not None and turns.resume_at:
             return "is waiting to try a failed message again"
         return self._doing
-
-
-def _has_expired(delivery: Delivery) -> bool:
-    deadline = message_of(delivery).deadline
-    return deadline is not None and delivery.call is None and deadline < time.monotonic()
 
 
 async def _writes_done(turns: Turns) -> None:

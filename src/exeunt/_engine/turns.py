@@ -203,10 +203,9 @@ class Turns:
     def begin(self, delivery: Delivery) -> bool:
         """Its turn has come. Returns whether it is still to be run."""
         self.has_begun_any = True
-        deadline = message_of(delivery).deadline
         if (
             delivery.is_cancelled
-            or (deadline is not None and delivery.call is None and deadline < time.monotonic())
+            or has_expired(delivery)
             or (delivery.reminder is not None and not self.backlog.is_current(delivery))
         ):
             self.drop(delivery)
@@ -431,6 +430,12 @@ class Turns:
 def message_of(delivery: Delivery) -> Message:
     assert delivery.message is not None
     return delivery.message
+
+
+def has_expired(delivery: Delivery) -> bool:
+    """Whether it is stored, and past its deadline. A caller in this process withdraws its own."""
+    deadline = message_of(delivery).deadline
+    return deadline is not None and delivery.call is None and deadline < time.monotonic()
 
 
 def is_remote(delivery: Delivery) -> bool:

@@ -12,7 +12,7 @@ from exeunt._engine.front import Front
 from exeunt._engine.router import Router
 from exeunt.entities._handlers import Handler
 from exeunt.entities._kind import EntityKind
-from exeunt.store._mail import DELETE, Message, Mode
+from exeunt.store._mail import DELETE, Message, Mode, label_of
 from exeunt.store._stream import check_name
 
 E_co = TypeVar("E_co", covariant=True)
@@ -34,10 +34,6 @@ class EntityRef(Generic[E_co]):
         self._stream = stream
         self._timeout = timeout
         self._key = key
-
-    @property
-    def id(self) -> str:
-        return self._stream.partition("\t")[2]
 
     @overload
     def ask(
@@ -144,7 +140,7 @@ class EntityRef(Generic[E_co]):
         return hash(self._stream)
 
     def __repr__(self) -> str:
-        return f"<EntityRef {self._kind.kind} {self.id!r}>"
+        return f"<EntityRef {label_of(self._stream)}>"
 
 
 def check_open(router: Router) -> None:

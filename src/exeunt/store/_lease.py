@@ -33,11 +33,11 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
-from zlib import crc32
 
 from exeunt import _marks
 from exeunt.store._database import Database
 from exeunt.store._errors import AlreadyOwned, Fenced, StoreError
+from exeunt.store._values import checksum
 
 HEARTBEAT = 1.0
 TERM = 3.0
@@ -481,7 +481,7 @@ class Lease:
 
 
 def _item(stream: str, key: str, data: str) -> tuple[str, str, str, int]:
-    return stream, key, data, crc32(data.encode())
+    return stream, key, data, checksum(data)
 
 
 def _is_dead(registration: str | None) -> bool:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
-from zlib import crc32
 
 from exeunt.store._database import Arrival, Database
 from exeunt.store._errors import InboxFull
+from exeunt.store._values import checksum
 
 INBOX_HOLDS = 10_000
 PROCESSES = "\tprocesses"  # the stream whose items say which process each owner number is
@@ -121,10 +121,6 @@ def label_of(stream: str) -> str:
     """For messages. An entity's stream is named by its kind, a tab and its id."""
     kind, _, id = stream.rpartition("\t")
     return f"{kind} {id!r}".lstrip()
-
-
-def checksum(data: str) -> int:
-    return crc32(data.encode())
 
 
 def read_messages(

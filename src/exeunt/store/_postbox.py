@@ -26,11 +26,11 @@ from exeunt.store._mail import (
     Message,
     News,
     Note,
-    checksum,
     inbox_full,
     read_messages,
 )
 from exeunt.store._sweeper import Sweeper
+from exeunt.store._values import checksum
 
 _READ_AHEAD = 32  # messages that are read with their arrivals
 _NOTES_AT_ONCE = 100

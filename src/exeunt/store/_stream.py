@@ -8,13 +8,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, final
-from zlib import crc32
 
 from exeunt.store._database import Row
 from exeunt.store._errors import StoreError
 from exeunt.store._lease import Claim
 from exeunt.store._requests import Write
-from exeunt.store._values import encode
+from exeunt.store._values import checksum, encode
 from exeunt.store._writer import WriterThread
 
 LONGEST_NAME = 255
@@ -151,7 +150,7 @@ class Stream:
     def _decode(self, rows: list[Row]) -> dict[Any, Any]:
         values = {}
         for position, data, crc in rows:
-            if not isinstance(data, str) or crc32(data.encode()) != crc:
+            if not isinstance(data, str) or checksum(data) != crc:
                 raise self._writer.database.damaged(f"{position!r} of {self._name!r} has changed")
             values[position] = json.loads(data)
         return values
@@ -173,4 +172,4 @@ def _numbered(pair: tuple[int, Any]) -> Row:
 
 def _encode(value: object) -> tuple[str, int]:
     text = encode(value)
-    return text, crc32(text.encode())
+    return text, checksum(text)

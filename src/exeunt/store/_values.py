@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from math import isfinite
 from typing import Any
+from zlib import crc32
 
 DEEPEST = 200
 LARGEST = 16 * 2**20  # bytes of JSON
@@ -47,6 +48,10 @@ def encode(value: object, what: str = "A value") -> str:
     if len(text) > LARGEST and not checked:
         raise too_large(what)
     return text
+
+
+def checksum(data: str) -> int:
+    return crc32(data.encode())
 
 
 def as_json(value: Any, what: str) -> Any:
