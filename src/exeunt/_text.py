@@ -18,6 +18,6 @@ def printable(text: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Align cells that are already safe to print."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    """Align cells that are already safe to print. A very long one does not widen every row."""
+    widths = [min(100, max(map(len, column))) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
